@@ -1,0 +1,8 @@
+"""Search for the fastest configs and save them. The same as `ascend-attn tune`."""
+
+import sys
+
+from ascend_attn.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["tune", *sys.argv[1:]]))

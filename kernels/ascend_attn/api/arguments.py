@@ -1,0 +1,66 @@
+"""Checking the types of arguments, which the dispatcher would refuse with an obscure error."""
+
+import numbers
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Align = Literal["top_left", "bottom_right"] | int
+Layout = Literal["BHSD", "BSHD"]
+Window = tuple[int | None, int | None]
+PV = Literal["int8", "float"]
+
+
+def refuse(name: str, value: Any, accepted: str) -> TypeError:
+    shown = f"a {type(value).__name__}" if isinstance(value, Tensor) else repr(value)[:80]
+    return TypeError(f"{name} is {shown}; accepted: {accepted}")
+
+
+def check_tensors(required: int, **tensors: Any) -> None:
+    for index, (name, value) in enumerate(tensors.items()):
+        if isinstance(value, Tensor):
+            if value.layout != torch.strided or value.is_nested:
+                raise TypeError(f"{name} is sparse or nested; accepted: a strided tensor")
+        elif value is not None or index < required:
+            raise refuse(name, value, "a tensor" if index < required else "a tensor or None")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
+
+
+def number(name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise refuse(name, value, "a number or None")
+    return float(value)
+
+
+def typed(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise refuse(name, value, f"a {kind.__name__}")
+    return value
+
+
+def geometry(causal: Any, align: Any, scale: Any, window: Any, layout: Any) -> dict[str, Any]:
+    """The ops' keywords. Defaults are left out, since each keyword costs time in the dispatcher."""
+    options: dict[str, Any] = {}
+    if causal is not False:
+        options["causal"] = typed("causal", causal, bool)
+    if isinstance(align, str):
+        if align != "top_left":
+            options["align"] = align
+    elif is_integer(align):
+        options["offset"] = align
+    else:
+        raise refuse("align", align, "'top_left', 'bottom_right' or an integer")
+    if scale is not None:
+        options["scale"] = number("scale", scale)
+    if window is not None:
+        is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+        if not is_pair or not all(side is None or is_integer(side) for side in window):
+            raise refuse("window", window, "(left, right), each an integer or None; or None")
+        options["window_left"], options["window_right"] = window
+    if layout != "BHSD":
+        options["layout"] = typed("layout", layout, str)
+    return options

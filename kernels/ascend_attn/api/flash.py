@@ -1,0 +1,56 @@
+"""Flash attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ascend_attn.api.arguments import Align, Layout, Window, check_tensors, geometry, number, typed
+from ascend_attn.ops import flash as ops
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    align: Align = "top_left",
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    layout: Layout = "BHSD",
+    return_lse: bool = False,
+) -> Any:
+    """Exact attention, in memory linear in the length.
+
+    A score is `softcap * tanh(scale * q.k / softcap)`, plus ALiBi, plus a float mask. A row with no
+    visible key gives zeros.
+
+    Args:
+        q: [B, Hq, Sq, D] in fp16, bf16 or fp32, with D from 1 to 512.
+        k: [B, Hkv, Sk, D], where Hkv divides Hq.
+        v: [B, Hkv, Sk, Dv].
+        attn_mask: Broadcasts to [B, Hq, Sq, Sk]. Bool True attends; a float is added.
+        causal: Whether a query sees only the keys up to its position.
+        align: Query i sits at i ("top_left"), i + Sk - Sq ("bottom_right") or i + align.
+        scale: Defaults to D ** -0.5.
+        window: (left, right) keeps position - left <= key <= position + right; None is unbounded.
+        softcap: A positive bound on the scores.
+        alibi_slopes: [Hq] or [B, Hq]; adds -slope * |position - key|.
+        sinks: [Hq] logits that join the softmax and have no value.
+        layout: "BSHD" swaps the head and sequence axes of q, k, v and the output.
+        return_lse: Whether to return the log-sum-exp of the scores too, as fp32 [B, Hq, Sq].
+
+    Returns:
+        The output, [B, Hq, Sq, Dv], or (output, lse).
+    """
+    check_tensors(3, q=q, k=k, v=v, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
+    options = geometry(causal, align, scale, window, layout)
+    if softcap is not None:
+        options["softcap"] = number("softcap", softcap)
+    typed("return_lse", return_lse, bool)
+    result = ops.flash_attention(q, k, v, attn_mask, alibi_slopes, sinks, **options)
+    return result if return_lse else result[0]

@@ -1,0 +1,84 @@
+"""The configs worth trying."""
+
+import itertools
+
+from ascend_attn.tuning.config import DTYPES, Config, ShapeClass
+from ascend_attn.workloads.base import Floor
+
+_L0C_BYTES = 128 * 1024
+_UB_BYTES = 192 * 1024
+_ASCEND_OPTIONS: tuple[tuple[tuple[str, int | bool], ...], ...] = (
+    (("tile_mix_vector_loop", 4),),
+    (("tile_mix_vector_loop", 1),),
+    (("tile_mix_cube_loop", 4),),
+    (("set_workspace_multibuffer", 2),),
+    (("limit_auto_multi_buffer_only_for_local_buffer", False),),
+    (("multibuffer", False),),
+)
+_SHARED_BYTES = 227 * 1024
+
+
+def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[Config]]:
+    """Tiles that may fit, grouped by area, the largest first."""
+    tunable = shape.tunable
+    tiles = list(itertools.product(tunable.block_m, tunable.block_n))
+    tiles = [(m, n) for m, n in tiles if m >= floor.block_m and n >= floor.block_n]
+    if has_dot:
+        # The scores must fit L0C and a row of biases the cube's 1 KB table. The accumulator lives
+        # in the unified buffer, where more than half of L0C's size leaves no room for the rest.
+        width, widest = min(shape.head_dim, 512), 128 if shape.length == "short" else 256
+        tiles = [(m, n) for m, n in tiles if m * max(n, 2 * width) * 4 <= _L0C_BYTES]
+        tiles = [
+            (m, n) for m, n in tiles if n <= widest and (m <= 2 * n or m == tunable.block_m[0])
+        ]
+    else:
+        tiles = [
+            (m, n) for m, n in tiles if m * (n or shape.head_dim) * 4 <= _UB_BYTES // 3
+        ] or tiles[:1]
+
+    def area(tile: tuple[int, int]) -> int:
+        return tile[0] * max(tile[1], 1)
+
+    by_area = itertools.groupby(sorted(tiles, key=area, reverse=True), area)
+    return [[Config(m, n) for m, n in group] for _, group in by_area]
+
+
+def ascend_options(config: Config, has_dot: bool, modelled: bool) -> list[Config]:
+    """`config` with other compile options. The model can only see those that change what fits."""
+    if modelled:
+        choices = _ASCEND_OPTIONS[:2] if has_dot else ()
+    else:
+        choices = _ASCEND_OPTIONS if has_dot else _ASCEND_OPTIONS[-1:]
+    return [Config(config.block_m, config.block_n, options=options) for options in choices]
+
+
+def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Config]:
+    """Tiles, warps and stages that stay within the registers and shared memory."""
+    tunable = shape.tunable
+    tiles = itertools.product(tunable.block_m, tunable.block_n)
+    if not has_dot:
+        return [
+            Config(m, n, options=(("num_warps", warps),))
+            for (m, n), warps in itertools.product(tiles, (2, 4, 8, 16))
+            if 8 <= m * (n or shape.head_dim) // (32 * warps) <= 64
+        ]
+
+    size = DTYPES[shape.dtype].itemsize if len(tunable.block_n) > 1 else 1  # Or int8 tiles.
+    # Exact fp32 dots are unrolled into scalar code, where large tiles take minutes to compile.
+    least, most = (8, 64) if size == 4 else (64, 192 if shape.head_dim <= 256 else 288)
+    found = []
+    for (m, n), warps, stages in itertools.product(tiles, (4, 8), (2, 3)):
+        accumulators = m * (n + shape.head_dim) // (32 * warps)
+        shared = (m + 2 * stages * n) * shape.head_dim * size
+        shaped = n <= 128 and (
+            size == 4 or m >= 64 or m == tunable.block_m[-1] or shape.head_dim > 256
+        )
+        if (
+            least <= accumulators <= most
+            and shared <= _SHARED_BYTES
+            and shaped
+            and (size == 4 or n >= 32)
+        ):
+            options = (("num_warps", warps), ("num_stages", stages))
+            found += [Config(m, n, True, tma, options) for tma in {False, descriptors and size < 4}]
+    return found

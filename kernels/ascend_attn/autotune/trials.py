@@ -1,0 +1,83 @@
+"""Judging one config on one workload. These run in worker processes."""
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from ascend_attn import devices, workloads
+from ascend_attn.devices.interpreter import InterpreterWarning
+from ascend_attn.isolation import Refusal
+from ascend_attn.launchers.plan import NoConfigError
+from ascend_attn.timing import median_seconds
+from ascend_attn.toolchain import check, cost
+from ascend_attn.toolchain.compiler import compile_source
+from ascend_attn.toolchain.parts import PARTS
+from ascend_attn.toolchain.standin import StandInNpu
+from ascend_attn.tuning import lookup
+from ascend_attn.tuning.config import Config
+from ascend_attn.tuning.store import Entry
+from ascend_attn.workloads.base import Workload
+
+
+class Score(NamedTuple):
+    seconds: float
+    overlapped: bool = True
+    """Whether, by the compiler's output, all units of a core work at the same time."""
+
+
+class Trial(NamedTuple):
+    workload: Workload
+    config: Config
+    part: str | None = None
+    """The Ascend part to model, or `None` to use this machine's device."""
+
+    def table(self) -> lookup.Table:
+        """The candidate for its op, and the shipped configs for any other launch."""
+        op = {"op": (self.workload.shape.op,)}
+        own = [Entry(family, op, self.config) for family in ("ascend", "cuda")]
+        return lookup.Table([*own, *lookup.shipped().entries], fallback=False)
+
+
+def _check_output(workload: Workload, device: torch.device, table: lookup.Table) -> None:
+    with lookup.using(table), warnings.catch_warnings():
+        warnings.simplefilter("ignore", InterpreterWarning)
+        try:
+            error = workload.error(device)
+        except NoConfigError as failure:
+            raise Refusal(f"does not compile: {failure.__cause__}") from None
+    if not error <= 1:
+        raise Refusal(f"wrong output: {error:.3g} times the allowed error")
+
+
+def verify(trial: Trial) -> None:
+    """Compile a candidate on the device, and check its output on the workload and on ragged tails."""
+    for workload in (trial.workload, trial.workload.small()):
+        _check_output(workload, devices.best(), trial.table())
+
+
+def measure(trial: Trial) -> Score:
+    """A verified candidate's time on the device."""
+    device = devices.best()
+    with lookup.using(trial.table()):
+        return Score(median_seconds(trial.workload.prepare(device), device, budget_s=0.05))
+
+
+@functools.cache
+def _stand_in(part: str) -> StandInNpu:
+    return StandInNpu(PARTS[part])
+
+
+def model(trial: Trial) -> Score:
+    """A candidate's modelled time, if it meets its floor on every variant and its output is right."""
+    assert trial.part is not None
+    npu, shape, table = _stand_in(trial.part), trial.workload.shape, trial.table()
+    for workload in [*workloads.suites()[shape.op].variants(shape), trial.workload]:
+        launches = [x for x in check.record(npu, workload, table) if x.shape == shape]
+        compiled = [check.Checked(x, workload, compile_source(x.source)) for x in launches]
+        if faults := [fault for checked in compiled for fault in checked.faults()]:
+            raise Refusal(faults[0])
+    _check_output(trial.workload.small(), torch.device("cpu"), table)
+    seconds = sum(cost.estimate(checked, npu.part).total for checked in compiled)
+    return Score(seconds, all(checked.report.overlapped for checked in compiled))

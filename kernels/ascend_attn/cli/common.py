@@ -1,0 +1,57 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ascend_attn.cli import UsageError
+from ascend_attn.toolchain.compiler import ToolchainError
+from ascend_attn.tuning.store import ConfigError
+from ascend_attn.workloads.base import Size
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def size(text: str) -> Size:
+    """B,H,S,D or B,H,Hkv,Sq,Sk,D."""
+    numbers = [positive(part) for part in text.split(",")]
+    if len(numbers) == 4:
+        batch, heads, length, dim = numbers
+        numbers = [batch, heads, heads, length, length, dim]
+    if len(numbers) != 6 or numbers[1] % numbers[2]:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not B,H,S,D or B,H,Hkv,Sq,Sk,D with H a multiple of Hkv"
+        )
+    return Size(*numbers)
+
+
+@contextlib.contextmanager
+def usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, ToolchainError, OSError) as error:
+        raise UsageError(error) from None
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    """A Markdown table that also reads well in a terminal."""
+
+    def cell(value: Any) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return "-" if value is None else str(value)
+
+    cells = [list(header), *([cell(value) for value in row] for row in rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)

@@ -1,0 +1,86 @@
+"""`ascend-attn compile-check`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ascend_attn import workloads
+from ascend_attn.cli.common import progress, table, usage_errors
+from ascend_attn.devices.ascend import ascend_target
+from ascend_attn.toolchain import check
+from ascend_attn.toolchain.parts import CHECKED_PARTS, PARTS
+from ascend_attn.tuning import lookup, store
+
+_COLUMNS = {
+    "target": "target",
+    "kernel": "kernel",
+    "op": "op",
+    "dtype": "dtype",
+    "head_dim": "D",
+    "mask": "mask",
+    "length": "length",
+    "causal": "causal",
+    "block_m": "M",
+    "block_n": "N",
+    "fits": "fits",
+    "ub_bytes": "UB bytes",
+    "vector_cores": "vector cores",
+    "pipelined": "pipelined",
+    "scalar_loops": "scalar loops",
+    "vector_ops_per_score": "ops/score",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        action="append",
+        choices=PARTS,
+        metavar="NAME",
+        help=f"a part to compile for; may be repeated (default: {', '.join(CHECKED_PARTS)})",
+    )
+    parser.add_argument(
+        "--op", nargs="+", choices=workloads.suites(), metavar="OP", help="only these ops"
+    )
+    parser.add_argument(
+        "--configs", type=Path, metavar="FILE", help="check this file, not the shipped configs"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print a list of rows in place of the table"
+    )
+
+
+@usage_errors()
+def run(arguments: argparse.Namespace) -> int:
+    entries = store.read(arguments.configs) if arguments.configs else None
+    configs = lookup.Table([*(entries or ()), *lookup.shipped().entries])
+    suites = [workloads.suites()[op] for op in arguments.op or workloads.suites()]
+    launches = []
+    for name in dict.fromkeys(arguments.target or CHECKED_PARTS):
+        part = PARTS[name]
+        target = ascend_target(name, part.cube_cores, part.vector_cores)
+        shapes = [
+            shape
+            for suite in suites
+            for shape in suite.tunable.shapes()
+            if entries is None or any(entry.matches(target, shape) for entry in entries)
+        ]
+        progress(f"{name}: recording the launches of {len(shapes)} shape classes")
+        launches += check.variant_launches(part, shapes, configs)
+
+    def show(done: int, total: int) -> None:
+        if done % 50 == 0 or done == total:
+            progress(f"compiled {done} of {total} kernels")
+
+    rows = [checked.row() for checked in check.compile_launches(launches, show)]
+    if arguments.json:
+        print(json.dumps(rows, indent=1))
+    else:
+        print(table(list(_COLUMNS.values()), [[row[key] for key in _COLUMNS] for row in rows]))
+    failed = [row for row in rows if row["faults"]]
+    for row in failed:
+        progress(
+            f"FAILED {row['target']} {row['kernel']} ({row['call']}): {'; '.join(row['faults'])}"
+        )
+    progress(f"{len(rows)} launches checked, {len(failed)} failed. Compiled only: nothing was run.")
+    return 1 if failed or not rows else 0

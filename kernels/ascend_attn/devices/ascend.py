@@ -1,0 +1,67 @@
+"""Ascend NPUs, through torch_npu and the Triton-Ascend driver."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
+
+
+def has_ascend_backend() -> bool:
+    """Whether the installed Triton is Triton-Ascend."""
+    return importlib.util.find_spec("triton.backends.ascend") is not None
+
+
+def ascend_target(name: str, cube_cores: int, vector_cores: int) -> Target:
+    """An A2 or A3 part. Its conversions are native: the magic ones only add vector passes."""
+    return Target(
+        "ascend",
+        name,
+        cube_cores,
+        vector_cores,
+        to_float="native",
+        to_int="saturate",
+        any_width=has_ascend_backend(),
+    )
+
+
+class AscendDevice(Device):
+    """NPU number `index`. `npu` stands for `torch.npu`, which torch_npu registers."""
+
+    def __init__(self, index: int, npu: Any = None) -> None:
+        if not has_ascend_backend():
+            raise RuntimeError(
+                "the tensors are on an NPU, but the installed Triton has no Ascend backend; "
+                "`ascend-attn doctor` says how to mend that"
+            )
+        self.index = index
+        self.npu = npu or torch.get_device_module("npu")
+        with self.npu.device(index):
+            driver = triton.runtime.driver.active
+            cores = driver.utils.get_device_properties(index)
+            name = driver.get_current_target().arch
+        super().__init__(ascend_target(name, cores["num_aicore"], cores["num_vectorcore"]))
+
+    def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
+        grid = (self.target.cores(unit),)
+
+        def run(*args: Any, warmup: bool = False) -> None:
+            # The driver launches on the current device and its current stream.
+            with self.npu.device(self.index):
+                kernel.run(*args, grid=grid, warmup=warmup, **options)
+
+        try:
+            run(*args, warmup=True)
+        except (triton.TritonError, KeyError) as error:  # KeyError: an option of another release
+            raise CompileError(str(error)) from error
+        return run
+
+    def is_capturing(self) -> bool:
+        # Early builds of torch_npu 2.6 have graphs but not this function.
+        return bool(getattr(self.npu, "is_current_stream_capturing", bool)())
+
+    def synchronize(self) -> None:
+        self.npu.synchronize(self.index)

@@ -1,0 +1,96 @@
+"""NVIDIA GPUs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+from packaging.version import Version
+
+from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
+
+# Descriptors, and calling a compiled kernel with its constexprs, are what Triton 3.6 is known to do.
+_RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
+
+
+def cuda_target(capability: int, multiprocessors: int) -> Target:
+    """A GPU of compute capability such as 90."""
+    return Target(
+        "cuda",
+        f"sm_{capability}",
+        multiprocessors,
+        multiprocessors,
+        to_float="magic" if capability < 89 else "native",
+        to_int="native" if capability == 89 else "magic",
+        descriptors=capability >= 90 and _RECENT_TRITON,
+    )
+
+
+def describe_tiles(tensor: torch.Tensor, shape: Any, strides: Any, block: Any) -> Any:
+    """A tensor descriptor, which a kernel takes in place of a pointer."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor(tensor, shape, strides, block)
+
+
+def describe_blocks(buffer: torch.Tensor, rows: int, cols: int) -> Any:
+    """A descriptor of a dense buffer as a list of [rows, cols] blocks."""
+    return describe_tiles(buffer, [buffer.numel() // cols, cols], [cols, 1], [rows, cols])
+
+
+class CudaDevice(Device):
+    """GPU number `index`."""
+
+    def __init__(self, index: int) -> None:
+        if "nvidia" not in triton.backends.backends:
+            raise RuntimeError(
+                "the tensors are on a GPU, but the installed Triton has no NVIDIA backend; "
+                "`ascend-attn doctor` says how to mend that"
+            )
+        self.index = index
+        self._gpu = torch.cuda.get_device_properties(index)
+        if self._gpu.major < 8:
+            raise RuntimeError(f"{self._gpu.name} is too old: compute capability 8.0 is needed")
+        capability = self._gpu.major * 10 + self._gpu.minor
+        super().__init__(cuda_target(capability, self._gpu.multi_processor_count))
+
+    def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
+        try:
+            with torch.cuda.device(self.index):
+                compiled = kernel.run(*args, grid=(1,), warmup=True, **options)
+                compiled._init_handles()
+        except (triton.TritonError, KeyError) as error:  # KeyError: an unknown option
+            raise CompileError(str(error)) from error
+        grid = (self.target.cores(unit) * self._resident_programs(compiled), 1, 1)
+        index = self.index
+        current_device = torch._C._cuda_getDevice
+        current_stream = torch._C._cuda_getCurrentRawStream
+        direct = compiled[grid]  # Skips Triton's cache lookup, which outlasts a small kernel.
+
+        def run(*args: Any) -> None:
+            if _RECENT_TRITON and current_device() == index:
+                direct(*args, stream=current_stream(index))
+            else:
+                with torch.cuda.device(index):
+                    kernel[grid](*args, **options)
+
+        return run
+
+    def _resident_programs(self, compiled: Any) -> int:
+        """How many programs one multiprocessor holds at a time."""
+        threads = compiled.metadata.num_warps * 32
+        registers = -(-compiled.n_regs // 8) * 8 * threads
+        shared = compiled.metadata.shared + 1024  # The driver keeps 1 KB a block.
+        fits = min(
+            self._gpu.regs_per_multiprocessor // registers,
+            self._gpu.shared_memory_per_multiprocessor // shared,
+            self._gpu.max_threads_per_multi_processor // threads,
+        )
+        return max(int(fits), 1)
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self.index):
+            return torch.cuda.is_current_stream_capturing()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.index)

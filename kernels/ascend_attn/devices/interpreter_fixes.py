@@ -1,0 +1,73 @@
+"""Faults of Triton's interpreter, each with its symptom. They apply only during our own launches."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+_Handle = interpreter.TensorHandle
+
+
+def _values(handle: Any) -> Any:
+    """A handle's numbers. The interpreter keeps bf16 as its bits, in uint16."""
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data
+
+
+def _cast(source: Any, to: Any) -> Any:
+    """Triton 3.2 to 3.9 truncate to bf16, and convert integers to it as if it were uint16."""
+    if to.scalar != tl.bfloat16:
+        return _Handle(_values(source).astype(interpreter._get_np_dtype(to.scalar)), to.scalar)
+    floats = _values(source).astype(np.float32)
+    bits = floats.view(np.uint32)
+    rounded = np.where(np.isnan(floats), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return _Handle(rounded.astype(np.uint16), tl.bfloat16)
+
+
+def _dot(a: Any, b: Any, acc: Any, *_: Any) -> Any:
+    """Triton 3.2 to 3.9 multiply the bits of bf16, and NumPy has no fast integer product."""
+    exact = np.float64 if a.dtype.scalar.is_int() else np.float32
+    product = _values(a).astype(exact) @ _values(b).astype(exact)
+    return _Handle(product.astype(acc.data.dtype) + acc.data, acc.dtype.scalar)
+
+
+def _reduce(x: Any, axis: int, combine_fn: Any, keep_dims: bool = False, **_: Any) -> Any:
+    """Any combining function but Triton's own is called once an element, 20 times slower."""
+    reducer = interpreter.ReduceOps(axis, combine_fn, keep_dims)
+    if combine_fn.__name__ == "larger":
+        return reducer.to_tensor(np.max(x.handle.data, axis, keepdims=keep_dims), x.dtype)
+    return reducer.apply(x)
+
+
+def _saturating_cast(x: Any, to: Any, overflow_mode: str) -> Any:
+    """Ascend's keyword is unknown to upstream Triton and to the fork's own interpreter."""
+    limits = np.iinfo(interpreter._get_np_dtype(to))
+    clipped = _Handle(np.clip(x.handle.data, limits.min, limits.max), x.handle.dtype)
+    return tl.tensor(clipped, x.type).to(to)
+
+
+def patches() -> list[tuple[Any, str, Any]]:
+    """The (owner, attribute, value) of every fix."""
+    builder = interpreter.interpreter_builder
+    core_cast = tl.cast
+
+    def cast(x: Any, to: Any, **keywords: Any) -> Any:
+        return (_saturating_cast if "overflow_mode" in keywords else core_cast)(x, to, **keywords)
+
+    fixes = [
+        (builder, "cast_impl", _cast),
+        (builder, "create_dot", _dot),
+        (builder, "get_bf16", lambda x: _cast(_Handle(np.array([x]), tl.float32), tl.bfloat16)),
+        # Overflow checks triple the integer work, and report nothing outside debug mode.
+        (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+        # With NumPy 2.4, Triton 3.2 and 3.6 fail on any loop with a run-time bound.
+        (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
+        (tl, "reduce", _reduce),
+        (tl, "cast", cast),
+    ]
+    if extension := getattr(getattr(tl.extra, "cann", None), "extension", None):
+        fixes.append((extension, "cast", cast))
+    return fixes

@@ -1,0 +1,96 @@
+"""Doing a launcher's thinking once for each kind of call."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ascend_attn import devices
+from ascend_attn.devices import CompileError, Device
+from ascend_attn.tuning import lookup
+from ascend_attn.tuning.config import Config, ShapeClass
+
+T = TypeVar("T")
+_MOST_PLANS = 4096
+
+
+class ConfigWarning(UserWarning):
+    """A config did not compile, and a smaller one is used in its place."""
+
+
+class NoConfigError(RuntimeError):
+    """No config that was tried compiles."""
+
+
+def planned(plan: Callable[..., Callable[..., T]]) -> Callable[..., T]:
+    """Turn `plan(device, *tensors, **options) -> run(*tensors)` into a launcher.
+
+    A plan checks the arguments and binds the kernels. It may read anything of the tensors but their
+    values, and is reused for tensors of the same shapes, strides, dtypes, device and alignment.
+    """
+    plans: dict[Hashable, Callable[..., T]] = {}
+    lock = threading.Lock()
+
+    @functools.wraps(plan)
+    def launcher(*tensors: torch.Tensor | None, **options: Any) -> T:
+        device = devices.of(tensors[0].device)  # type: ignore[union-attr]
+        key = (
+            device,
+            lookup.current(),
+            *options.items(),
+            *[
+                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
+                for t in tensors
+            ],
+        )
+        run = plans.get(key)
+        if run is None:
+            run = plan(device, *tensors, **options)
+            with lock:
+                if len(plans) >= _MOST_PLANS:
+                    del plans[next(iter(plans))]
+                plans[key] = run
+        return run(*tensors)
+
+    return launcher
+
+
+_warned: set[tuple[Device, ShapeClass]] = set()
+
+
+class Tuned(Generic[T]):
+    """`bind(config)` for a shape class's config, or for the next smaller one that compiles."""
+
+    def __init__(
+        self, device: Device, shape: ShapeClass, bind: Callable[[Config], Callable[..., T]]
+    ) -> None:
+        self._device, self._shape, self._bind = device, shape, bind
+        self._use(lookup.current().lookup(device.target, shape))
+
+    def _use(self, config: Config) -> None:
+        self._config, self._run = config, self._bind(config)
+
+    def __call__(self, *tensors: Any) -> T:
+        while True:
+            try:
+                return self._run(*tensors)
+            except CompileError as error:
+                self._step_down(error)
+
+    def _step_down(self, error: CompileError) -> None:
+        what = f"{self._shape} on {self._device.target.name}"
+        smaller = self._shape.tunable.smaller(self._config) if lookup.current().fallback else None
+        if smaller is None:
+            raise NoConfigError(f"{what} does not compile at {self._config}: {error}") from error
+        if (self._device, self._shape) not in _warned:
+            _warned.add((self._device, self._shape))
+            warnings.warn(
+                f"config {self._config} for {what} does not compile, so smaller ones are tried, "
+                f"from {smaller}; `ascend-attn tune` finds a faster one. {str(error).strip()[:400]}",
+                ConfigWarning,
+                stacklevel=2,
+            )
+        self._use(smaller)

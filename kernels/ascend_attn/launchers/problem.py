@@ -1,0 +1,200 @@
+"""Checking an attention call's arguments, and the sizes and bounds that follow from them.
+
+Sizes may be symbolic here, since the ops' fake implementations run the same checks.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ascend_attn.tuning.config import DTYPES
+
+_LARGEST_INDEX = 2**30  # Positions and task numbers are int32, and the kernels add two of them.
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+
+
+def bhsd(sizes: Any, layout: str) -> tuple[Any, ...]:
+    """A shape or strides in `layout`, reordered to batch, head, sequence, channel; or back."""
+    return tuple(sizes) if layout == "BHSD" else (sizes[0], sizes[2], sizes[1], sizes[3])
+
+
+def check_choice(name: str, value: Any, *accepted: str) -> None:
+    if value not in accepted:
+        raise ValueError(f"{name} is {value!r}; accepted: {' or '.join(map(repr, accepted))}")
+
+
+def check_like(name: str, tensor: torch.Tensor, device: torch.device, *dtypes: torch.dtype) -> None:
+    if tensor.dtype not in dtypes:
+        accepted = ", ".join(map(str, dtypes))
+        raise TypeError(f"{name} has dtype {tensor.dtype}; accepted here: {accepted}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; it must be on {device} like the rest")
+
+
+def _sizes(name: str, tensor: torch.Tensor, layout: str, largest_dim: int) -> tuple[int, ...]:
+    if tensor.dim() != 4:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it needs 4 axes ({layout})")
+    batch, heads, length, dim = bhsd(tensor.shape, layout)
+    if not 1 <= dim <= largest_dim:
+        raise ValueError(f"{name} has head size {dim}; accepted: 1 to {largest_dim}")
+    # Comparing a symbolic size would add a guard to the compiled graph.
+    rows = batch * heads * length
+    if isinstance(rows, int) and (length > _LARGEST_INDEX or rows >= 2 * _LARGEST_INDEX):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}; accepted: a length up to 2^30, and fewer "
+            "than 2^31 rows over all batches and heads"
+        )
+    return batch, heads, length, dim
+
+
+class Keys(NamedTuple):
+    """The checked sizes of K and V."""
+
+    batch: int
+    heads: int
+    length: int
+    dim: int
+    dim_v: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def check_keys(k: torch.Tensor, v: torch.Tensor, layout: str, largest_dim: int) -> Keys:
+    check_choice("layout", layout, "BHSD", "BSHD")
+    check_like("k", k, k.device, *DTYPES.values())
+    check_like("v", v, k.device, k.dtype)
+    batch, heads, length, dim = _sizes("k", k, layout, largest_dim)
+    *v_sizes, dim_v = _sizes("v", v, layout, largest_dim)
+    if v_sizes != [batch, heads, length]:
+        raise ValueError(
+            f"k has shape {tuple(k.shape)} and v {tuple(v.shape)}; only their last axes may differ"
+        )
+    return Keys(batch, heads, length, dim, dim_v, k.dtype, k.device)
+
+
+class Problem(NamedTuple):
+    """A checked attention call."""
+
+    keys: Keys
+    heads: int
+    len_q: int
+    layout: str
+    scale: float
+    position: int
+    """Where query 0 sits among the keys."""
+    left: int | None
+    right: int | None
+
+    @property
+    def scores_shape(self) -> tuple[int, int, int, int]:
+        return self.keys.batch, self.heads, self.len_q, self.keys.length
+
+    def empty_outputs(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = self.keys.batch, self.heads, self.len_q
+        out = like.new_empty(bhsd((*rows, self.keys.dim_v), self.layout))
+        return out, like.new_empty(rows, dtype=torch.float32)
+
+    def walk(self, block_m: int) -> dict[str, int | None]:
+        """The kernel arguments that say which tasks there are and what each one sees."""
+
+        def bound(offset: int) -> int:
+            return max(-self.len_q, min(self.position + offset, self.keys.length))
+
+        return {
+            "tasks": self.keys.batch * self.heads * -(-self.len_q // block_m),
+            "heads": self.heads,
+            "group": self.heads // self.keys.heads,
+            "len_q": self.len_q,
+            "len_k": self.keys.length,
+            "first": None if self.left is None else bound(-self.left),
+            "last": None if self.right is None else bound(self.right),
+        }
+
+
+def check_problem(
+    q: torch.Tensor,
+    keys: Keys,
+    attn_mask: torch.Tensor | None,
+    *,
+    causal: bool = False,
+    align: str = "top_left",
+    offset: int = 0,
+    scale: float | None = None,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    layout: str = "BHSD",
+) -> Problem:
+    check_choice("layout", layout, "BHSD", "BSHD")
+    check_like("q", q, keys.device, keys.dtype)
+    batch, heads, len_q, dim = _sizes("q", q, layout, largest_dim=512)
+    if batch != keys.batch or dim != keys.dim:
+        raise ValueError(
+            f"q has batch {batch} and head size {dim}, but k has {keys.batch} and {keys.dim}; "
+            "they must be equal"
+        )
+    if heads % keys.heads != 0 if keys.heads != 0 else heads != 0:
+        raise ValueError(
+            f"q has {heads} heads, which is no multiple of the {keys.heads} of k and v "
+            f"(layout={layout!r})"
+        )
+    if align not in ("top_left", "bottom_right"):
+        raise ValueError(f"align is {align!r}; accepted: 'top_left', 'bottom_right' or an integer")
+    if isinstance(offset, int) and abs(offset) > _LARGEST_INDEX:
+        raise ValueError(f"align is {offset}; accepted integers: -2^30 to 2^30")
+    for side in (window_left, window_right):
+        if side is not None and side < 0:
+            raise ValueError(
+                f"window is ({window_left}, {window_right}); a side cannot be negative, "
+                "and None leaves it unbounded"
+            )
+    if scale is not None and not abs(scale) <= _LARGEST_FLOAT:
+        raise ValueError(f"scale is {scale}; accepted: a finite float32 number, or None")
+
+    problem = Problem(
+        keys,
+        heads,
+        len_q,
+        layout,
+        scale=dim**-0.5 if scale is None else scale,
+        position=offset + (keys.length - len_q if align == "bottom_right" else 0),
+        left=window_left,
+        right=0 if causal else window_right,
+    )
+    if attn_mask is not None:
+        check_like("attn_mask", attn_mask, keys.device, torch.bool, *DTYPES.values())
+        check_broadcasts("attn_mask", attn_mask, problem.scores_shape, "[B, Hq, Sq, Sk]")
+    return problem
+
+
+def check_broadcasts(name: str, tensor: torch.Tensor, shape: tuple[int, ...], axes: str) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to "
+            f"{axes} = {tuple(shape)}"
+        )
+
+
+def check_score_options(
+    problem: Problem,
+    softcap: float | None,
+    alibi_slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+) -> None:
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(
+            f"softcap is {softcap}; it must be positive and finite, or None for no cap"
+        )
+    if softcap is not None and not 1e-30 <= softcap <= 1e30:
+        raise ValueError(f"softcap is {softcap}; accepted: 1e-30 to 1e30, or None for no cap")
+    per_head, per_batch = (problem.heads,), (problem.keys.batch, problem.heads)
+    for name, tensor, shapes in (
+        ("alibi_slopes", alibi_slopes, [per_head, per_batch]),
+        ("sinks", sinks, [per_head]),
+    ):
+        if tensor is not None:
+            check_like(name, tensor, problem.keys.device, *DTYPES.values())
+            if tuple(tensor.shape) not in shapes:
+                accepted = " or ".join(map(str, shapes))
+                raise ValueError(f"{name} has shape {tuple(tensor.shape)}; accepted: {accepted}")

@@ -1,0 +1,246 @@
+"""Launching the kernels that quantise Q, K and V."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from ascend_attn.devices import Device
+from ascend_attn.kernels.quantize import channel_means, quantize_keys_values, quantize_queries
+from ascend_attn.launchers.plan import Tuned, planned
+from ascend_attn.launchers.problem import (
+    Keys,
+    bhsd,
+    check_broadcasts,
+    check_choice,
+    check_keys,
+    check_like,
+)
+from ascend_attn.launchers.strides import has_dense_rows, round_up, stride_arguments
+from ascend_attn.tuning.config import Config, Tunable
+
+HEAD_DIMS = (64, 128, 256)
+INT8_KEY_TILE = 128
+"""Quantised K and V are laid out in tiles of this many keys."""
+# One length bucket: the config sets the order in which the means are summed.
+QUANTIZE = Tunable(
+    "quantize",
+    block_m=(16, 32, 64, 128),
+    head_dims=HEAD_DIMS,
+    masks=("none", "key"),
+    lengths=(("any", 0),),
+)
+_PARTS = 16  # A head's means are summed in this many parts at most, whatever the core count.
+
+
+class Packed(NamedTuple):
+    """Quantised K and V, in tiles of keys. What a mode does not use is empty."""
+
+    sizes: Tensor
+    """No elements: its shape is (B, Hkv, Sk, D, Dv, 0), and its dtype that of the inputs."""
+    k: Tensor
+    k_scale: Tensor
+    k_mean: Tensor
+    v: Tensor
+    v_scale: Tensor
+    v_sums: Tensor
+    """128 times the sum of each channel over each tile."""
+    v_size: Tensor
+    """The mean magnitude of each channel."""
+    key_bias: Tensor
+    """-inf at the keys that the key mask removed."""
+
+    @classmethod
+    def empty(cls, like: Tensor, keys: Keys, pv: str, key_mask: Tensor | None) -> "Packed":
+        batch, heads = keys.batch, keys.heads
+        tiles = (keys.length + INT8_KEY_TILE - 1) // INT8_KEY_TILE
+        length, dim, dim_v = tiles * INT8_KEY_TILE, padded_dim(keys.dim), padded_dim(keys.dim_v)
+        half = torch.float16 if keys.dtype == torch.float16 else torch.bfloat16
+        integer = pv == "int8"
+
+        def new(*shape: int, dtype: torch.dtype = torch.float32, used: bool = True) -> Tensor:
+            return like.new_empty((batch, heads, *shape) if used else (0,), dtype=dtype)
+
+        return cls(
+            new(keys.length, keys.dim, keys.dim_v, 0, dtype=keys.dtype),
+            new(length, dim, dtype=torch.int8),
+            new(length),
+            new(dim),
+            new(tiles, INT8_KEY_TILE * dim_v, dtype=torch.int8 if integer else half),
+            new(length, used=integer),
+            new(tiles, dim_v, dtype=torch.int32, used=integer),
+            new(dim_v, used=integer),
+            new(length, used=key_mask is not None),
+        )
+
+    @property
+    def keys(self) -> Keys:
+        batch, heads, length, dim, dim_v, _ = self.sizes.shape
+        return Keys(batch, heads, length, dim, dim_v, self.sizes.dtype, self.sizes.device)
+
+    @property
+    def pv(self) -> str:
+        return "int8" if self.v.dtype == torch.int8 else "float"
+
+    @property
+    def has_key_mask(self) -> bool:
+        return self.key_bias.dim() == 3
+
+
+def padded_dim(dim: int) -> int:
+    return next(size for size in HEAD_DIMS if dim <= size)
+
+
+def _is_ready(x: Tensor) -> bool:
+    return x.shape[-1] == padded_dim(x.shape[-1]) and has_dense_rows(x)
+
+
+def _make_ready(x: Tensor) -> Tensor:
+    """Dense rows of 64, 128 or 256 channels. Zero channels change no score."""
+    return x if _is_ready(x) else F.pad(x, (0, padded_dim(x.shape[-1]) - x.shape[-1])).contiguous()
+
+
+def _as_read(x: Tensor) -> Tensor:
+    """The shape and strides that `_make_ready` gives, without the copy."""
+    return (
+        x if _is_ready(x) else x.new_empty((*x.shape[:-1], padded_dim(x.shape[-1])), device="meta")
+    )
+
+
+def _per_key(key_mask: Tensor) -> Tensor:
+    return key_mask[:, None] if key_mask.dim() == 2 else key_mask[:, :, 0]
+
+
+def check(
+    k: Tensor, v: Tensor, key_mask: Tensor | None = None, *, pv: str = "int8", layout: str = "BHSD"
+) -> Keys:
+    check_choice("pv", pv, "int8", "float")
+    keys = check_keys(k, v, layout, HEAD_DIMS[-1])
+    if key_mask is None:
+        return keys
+    if key_mask.is_floating_point():
+        raise TypeError(
+            f"key_mask has dtype {key_mask.dtype}; accepted: torch.bool, such as `bias > -inf`. "
+            "A finite bias belongs in attn_mask"
+        )
+    check_like("key_mask", key_mask, keys.device, torch.bool)
+    if key_mask.dim() == 2:
+        check_broadcasts("key_mask", key_mask, (keys.batch, keys.length), "[B, Sk]")
+    elif key_mask.dim() == 4:
+        shape = (keys.batch, keys.heads, 1, keys.length)
+        check_broadcasts("key_mask", key_mask, shape, "[B, Hkv, 1, Sk]")
+    else:
+        raise ValueError(
+            f"key_mask has shape {tuple(key_mask.shape)}; accepted: [B, Sk] or [B, Hkv, 1, Sk]"
+        )
+    return keys
+
+
+@planned
+def quantize_kv(
+    device: Device,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None = None,
+    *,
+    pv: str = "int8",
+    layout: str = "BHSD",
+) -> Callable[..., Packed]:
+    keys = check(k, v, key_mask, pv=pv, layout=layout)
+    heads = keys.batch * keys.heads
+    if heads * keys.length == 0:
+        return lambda k, v, key_mask=None: Packed.empty(k, keys, pv, key_mask)
+
+    target, integer = device.target, pv == "int8"
+    dim, dim_v = padded_dim(keys.dim), padded_dim(keys.dim_v)
+    padded_length = round_up(keys.length, INT8_KEY_TILE)
+    arguments = stride_arguments(layout, k=_as_read(k), v=_as_read(v)) | {
+        "heads": keys.heads,
+        "length": keys.length,
+        "D": dim,
+        "DV": dim_v,
+        "PARTS": _PARTS,
+        "TILE": INT8_KEY_TILE,
+    }
+
+    def bind(config: Config) -> Callable[..., Packed]:
+        rows, options = config.block_m, dict(config.options)
+        parts = min(triton.cdiv(keys.length, rows), _PARTS)
+        shared = arguments | {"parts": parts, "ROWS": rows}
+        sum_parts = device.bind(channel_means, "vector", options, tasks=heads * parts, **shared)
+        quantize = device.bind(
+            quantize_keys_values,
+            "vector",
+            options,
+            tasks=heads * padded_length // INT8_KEY_TILE,
+            TO_INT=target.to_int,
+            UNROLL=not target.is_ascend,
+            V_TRANSPOSED=integer and not target.is_ascend,
+            **shared,
+        )
+
+        def run(k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> Packed:
+            kv = Packed.empty(k, keys, pv, key_mask)
+            weight = None
+            if key_mask is not None:
+                kv.key_bias.fill_(-math.inf)[..., : keys.length].masked_fill_(_per_key(key_mask), 0)
+                kept = kv.key_bias == 0
+                weight = kept.float() / kept.sum(-1, keepdim=True).clamp(min=1)
+            k_parts = kv.k_mean.new_empty((heads, _PARTS, dim))
+            v_parts = kv.k_mean.new_empty((heads, _PARTS, dim_v)) if integer else None
+            inputs = _make_ready(k), _make_ready(v), weight, k_parts, v_parts
+            v_extras = (kv.v_scale, kv.v_sums, kv.v_size) if integer else (None, None, None)
+            sum_parts(*inputs)
+            quantize(*inputs, kv.k, kv.k_scale, kv.k_mean, kv.v, *v_extras)
+            return kv
+
+        return run
+
+    mask = "none" if key_mask is None else "key"
+    return Tuned(device, QUANTIZE.shape(keys.dtype, max(dim, dim_v), mask), bind)
+
+
+@planned
+def quantize_q(
+    device: Device, q: Tensor, k_mean: Tensor, *, scale: float, layout: str, length: int
+) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    """Q times `scale` in int8, each row's scale and each row's shift, padded to `length` rows."""
+    batch, heads, len_q, _ = bhsd(q.shape, layout)
+    _, kv_heads, dim = k_mean.shape
+    strides = stride_arguments(layout, q=_as_read(q))
+
+    def bind(config: Config) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+        blocks = length // config.block_m
+        launch = device.bind(
+            quantize_queries,
+            "vector",
+            dict(config.options),
+            **strides,
+            tasks=batch * heads * blocks,
+            heads=heads,
+            group=heads // kv_heads,
+            length=len_q,
+            blocks=blocks,
+            scale=scale,
+            D=dim,
+            ROWS=config.block_m,
+            TO_INT=device.target.to_int,
+            UNROLL=not device.target.is_ascend,
+        )
+
+        def run(q: Tensor, k_mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            outputs = (
+                q.new_empty((batch, heads, length, dim), dtype=torch.int8),
+                k_mean.new_empty((batch, heads, length)),
+                k_mean.new_empty((batch, heads, length)),
+            )
+            launch(_make_ready(q), k_mean, *outputs)
+            return outputs
+
+        return run
+
+    return Tuned(device, QUANTIZE.shape(q.dtype, dim), bind)

@@ -1,0 +1,30 @@
+"""Strided tensors as kernel arguments."""
+
+import torch
+
+from ascend_attn.launchers.problem import bhsd
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def live_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The strides, with 0 on each axis of size 1, where any value is legal."""
+    return tuple(s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def has_dense_rows(tensor: torch.Tensor) -> bool:
+    return tensor.shape[-1] <= 1 or tensor.stride(-1) == 1
+
+
+def stride_arguments(layout: str, **tensors: torch.Tensor) -> dict[str, int]:
+    """`UNIT`, and the batch, head and sequence strides of each tensor in multiples of it."""
+    strides = {name: bhsd(live_strides(t), layout)[:3] for name, t in tensors.items()}
+    sizes = [n for name, t in tensors.items() for n in (*strides[name], t.shape[-1])]
+    unit = 8 if all(n % 8 == 0 for n in sizes) else 1
+    return {"UNIT": unit} | {
+        f"{name}_{axis}": stride // unit
+        for name in tensors
+        for axis, stride in zip("bhs", strides[name], strict=True)
+    }

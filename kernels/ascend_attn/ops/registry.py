@@ -1,0 +1,82 @@
+"""Registering a launcher with `torch.library`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+library = torch.library.Library("ascend_attn", "DEF")
+GEOMETRY = (
+    'bool causal=False, str align="top_left", SymInt offset=0, float? scale=None, '
+    'SymInt? window_left=None, SymInt? window_right=None, str layout="BHSD"'
+)
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
+
+
+def define(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], autocast: int = 0
+) -> Any:
+    """Define an op for every device. Under autocast its first `autocast` arguments are cast."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ascend_attn::{name}", fake, lib=library)
+    op = getattr(torch.ops.ascend_attn, name).default
+
+    def cast_and_call(*args: Any, **options: Any) -> Any:
+        # A mask keeps its dtype, or `finfo.min` would become -inf.
+        kind = args[0].device.type
+        dtype = torch.get_autocast_dtype(kind)
+        cast = tree_map_only(
+            Tensor,
+            lambda x: x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x,
+            args[:autocast],
+        )
+        with torch.autocast(kind, enabled=False):
+            return op(*cast, *args[autocast:], **options)
+
+    for key in _AUTOCAST_KEYS if autocast else ():
+        library.impl(name, cast_and_call, key)
+    return op
+
+
+def _raise_no_backward(grad: Tensor, op: str) -> Tensor:
+    raise NotImplementedError(
+        f"{op} has no backward pass; call it under torch.no_grad(), or detach its inputs"
+    )
+
+
+# An op, so that compiling a forward pass succeeds and only running its backward pass fails.
+_no_backward = define(
+    "_no_backward(Tensor grad, str op) -> Tensor",
+    _raise_no_backward,
+    lambda grad, op: grad.new_empty(()),
+)
+
+
+def refuse_gradients(op: Any) -> None:
+    """Make a backward pass through `op` an error that names it."""
+
+    def remember(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
+        ctx.inputs = tree_map(
+            lambda x: [x.shape, x.dtype] if isinstance(x, Tensor) and x.requires_grad else None,
+            inputs,
+        )
+
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        never = _no_backward(next(g for g in tree_leaves(grads) if g is not None), op.name())
+
+        def gradient(x: Any) -> Any:
+            if x and isinstance(x[0], torch.Size):
+                return never.to(x[1]).expand(x[0])
+            return x and [gradient(item) for item in x]
+
+        return tuple(gradient(x) for x in ctx.inputs)
+
+    torch.library.register_autograd(op, backward, setup_context=remember, lib=library)
+
+
+def fake_attention(check: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The fake implementation of an op whose `check` returns a `Problem`."""
+    return lambda q, *args, **options: check(q, *args, **options).empty_outputs(q)

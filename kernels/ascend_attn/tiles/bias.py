@@ -1,0 +1,72 @@
+"""What changes a score between the dot and the softmax: softcap, ALiBi and the caller's mask."""
+
+import triton
+import triton.language as tl
+
+from ascend_attn.tiles.softmax import larger
+
+_HUGE = tl.constexpr(1e38)
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """`cap * tanh(x / cap)`.
+
+    One exponential gives an absolute error of 1e-7 * cap, which 16-bit inputs hide at any usual
+    cap. PRECISE bounds the relative error instead.
+    """
+    if PRECISE:
+        # Lambert's continued fraction gives tanh(x / 2), cut where fp32 tanh reaches 1.
+        half = -larger(-larger(x * (0.5 / cap), -4.6), -4.6)
+        z = half * half
+        above = (((z + 990.0) * z + 135135.0) * z + 4729725.0) * z + 34459425.0
+        below = (((45.0 * z + 13860.0) * z + 945945.0) * z + 16216200.0) * z + 34459425.0
+        t = half * above / below
+        capped = (2.0 * cap) * t / (t * t + 1.0)
+    else:
+        capped = cap - (2.0 * cap) / (tl.exp(x * (2.0 / cap)) + 1.0)
+    return capped
+
+
+@triton.jit
+def add_alibi(scores: tl.tensor, slope: tl.tensor, lead: tl.tensor) -> tl.tensor:
+    """Add `-slope * |position - key|`, where row 0's position is `lead` past column 0."""
+    rows = tl.arange(0, scores.shape[0]).to(tl.float32)
+    cols = tl.arange(0, scores.shape[1]).to(tl.float32)
+    return scores - slope * tl.abs(rows[:, None] - cols[None, :] + lead.to(tl.float32))
+
+
+@triton.jit
+def add_mask(
+    scores: tl.tensor,
+    mask_ptr: tl.tensor,
+    offset: tl.tensor,
+    row_stride: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    len_q: tl.tensor,
+    len_k: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """Add the caller's mask, of the head at `offset`.
+
+    KIND is "dense" for a value per score, where a bool arrives as int8. A "key" or "query" mask has
+    one value per column or row, and arrives as an fp32 bias that is padded to whole tiles.
+    """
+    rows = tl.arange(0, scores.shape[0])
+    cols = tl.arange(0, scores.shape[1])
+    if KIND == "key":
+        # Naming the tile that `offset` is a multiple of lets NVIDIA load several values at once.
+        corner = offset // cols.shape[0] * cols.shape[0] + col
+        mask = tl.load(mask_ptr + corner + cols)[None, :]
+    elif KIND == "query":
+        mask = tl.load(mask_ptr + (offset + row) + rows)[:, None]
+    else:
+        corner = mask_ptr + (offset + row * row_stride + col)
+        valid = (rows[:, None] < len_q - row) & (cols[None, :] < len_k - col)
+        mask = tl.load(corner + rows[:, None] * row_stride + cols[None, :], mask=valid, other=0)
+    bias = mask.to(tl.float32)
+    if mask.dtype == tl.int8:
+        # 1 becomes 0 and 0 overflows to -inf, with no select and no `0 * inf`.
+        bias = (bias * _HUGE - _HUGE) * _HUGE
+    return scores + bias

@@ -1,0 +1,75 @@
+"""The online softmax.
+
+The running maximum starts at the lowest finite float and an excluded key scores -inf. So an
+excluded key loses to any finite score, and `score - maximum` is never NaN.
+
+`log2_scale` is a positive factor per row that the scores still lack, times log2(e). NVIDIA applies
+it in the subtraction, for free. With `None` the scores are final and the exponent is natural:
+Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+NEG_INF = tl.constexpr(float("-inf"))
+LOG2E = tl.constexpr(1.4426950408889634)
+_LN2 = tl.constexpr(0.6931471805599453)
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`maximum` in one instruction: on Ascend, ignoring NaN costs tests and selects."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def row_maximum(tile: tl.tensor) -> tl.tensor:
+    """The largest value of each row."""
+    return tl.reduce(tile, 1, larger)
+
+
+@triton.jit
+def softmax_start(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The running maximum and sum of no keys."""
+    return tl.full([ROWS], _LOWEST, tl.float32), tl.full([ROWS], 0.0, tl.float32)
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Take in a tile: its weights, the factor for all earlier ones, the new maximum and sum."""
+    if log2_scale is None:
+        new_max = larger(row_max, row_maximum(scores))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(row_max - new_max)
+    else:
+        new_max = larger(row_max, row_maximum(scores) * log2_scale)
+        weights = tl.exp2(scores * log2_scale[:, None] - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def softmax_finish(
+    acc: tl.tensor,
+    log2_scale: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    sink: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The output and its log-sum-exp. A row that saw no key gives zeros, whatever `acc` holds."""
+    seen = row_sum != 0
+    if log2_scale is not None:
+        row_max *= _LN2
+    share = 1.0
+    if sink is None:
+        row_sum = tl.where(seen, row_sum, 1.0)
+        lse = tl.where(seen, row_max + tl.log(row_sum), NEG_INF)
+    else:
+        new_max = larger(row_max, sink)
+        share = tl.exp(row_max - new_max)
+        row_sum = tl.where(seen, row_sum * share + tl.exp(sink - new_max), 1.0)
+        lse = tl.where(seen, new_max + tl.log(row_sum), sink)
+    return tl.where(seen[:, None], acc * (share / row_sum)[:, None], 0.0), lse

@@ -1,0 +1,1 @@
+"""Huawei's compiler without an NPU: recording real launches, compiling them, reading the result."""

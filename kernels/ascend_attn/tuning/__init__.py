@@ -1,0 +1,1 @@
+"""Configs: what they are, where they are kept and how they are looked up."""

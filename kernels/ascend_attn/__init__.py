@@ -7,6 +7,10 @@ from ascend_attn.api.int8 import (
     int8_attention_prequantized,
     quantize_kv,
 )
+from ascend_attn.api.merge import *  # noqa: F403
+from ascend_attn.api.rows import *  # noqa: F403
+from ascend_attn.api.serving import *  # noqa: F403
+from ascend_attn.api.varlen import *  # noqa: F403
 from ascend_attn.api.warmup import warmup
 
 __all__ = [

@@ -28,7 +28,9 @@ _POINTEES = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
+    torch.int64: tl.int64,
     torch.int32: tl.int32,
+    torch.int16: tl.int16,
     torch.int8: tl.int8,
 }
 

@@ -1,0 +1,51 @@
+"""An interpreter that refuses the memory accesses that an NPU would get wrong."""
+
+import dataclasses
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from ascend_attn.devices.ascend import ascend_target
+from ascend_attn.devices.interpreter import InterpreterDevice
+
+
+def _span(tensor):
+    last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
+
+
+class StrictInterpreter(InterpreterDevice):
+    """Every access stays inside one argument, no address is below it even where it is masked,
+    and a masked load names its `other`."""
+
+    def interpret(self, kernel, programs, *args):
+        spans = [_span(arg) for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
+        builder = interpreter.interpreter_builder
+        load, store = builder.create_masked_load, builder.create_masked_store
+
+        def check(pointers, mask):
+            active = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+            if active.size:
+                low, high = int(pointers.data.min()), int(active.max())
+                assert any(start <= low and high <= end for start, end in spans), "out of bounds"
+            return active.size == pointers.data.size
+
+        def checked_load(pointers, mask, other, *rest):
+            assert check(pointers, mask) or other is not None, "a masked load without `other`"
+            return load(pointers, mask, other, *rest)
+
+        def checked_store(pointers, value, mask, *rest):
+            check(pointers, mask)
+            return store(pointers, value, mask, *rest)
+
+        with mock.patch.multiple(
+            builder, create_masked_load=checked_load, create_masked_store=checked_store
+        ):
+            super().interpret(kernel, programs, *args)
+
+
+def strict(target=None, **changes):
+    """A strict interpreter for `target`, or else for a 20-core Ascend, with some facts changed."""
+    return StrictInterpreter(dataclasses.replace(target or ascend_target("cpu", 20, 40), **changes))

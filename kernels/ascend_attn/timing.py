@@ -17,7 +17,7 @@ def device_name(device: torch.device) -> str:
 
 
 def median_seconds(call: Callable[[], Any], device: torch.device, budget_s: float = 0.1) -> float:
-    """The median time of a call that finds the cache cold, over about `budget_s` and 5 runs or more."""
+    """The median time of a call that finds the cache cold, over `budget_s` and at least 5 runs."""
     call()
     if device.type == "cpu":
         start = time.perf_counter()

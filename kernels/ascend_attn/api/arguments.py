@@ -19,11 +19,12 @@ def refuse(name: str, value: Any, accepted: str) -> TypeError:
 
 def check_tensors(required: int, **tensors: Any) -> None:
     for index, (name, value) in enumerate(tensors.items()):
-        if isinstance(value, Tensor):
-            if value.layout != torch.strided or value.is_nested:
-                raise TypeError(f"{name} is sparse or nested; accepted: a strided tensor")
-        elif value is not None or index < required:
+        if value is None and index >= required:
+            continue
+        if not isinstance(value, Tensor):
             raise refuse(name, value, "a tensor" if index < required else "a tensor or None")
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError(f"{name} is sparse or nested; accepted: a strided tensor")
 
 
 def is_integer(value: Any) -> bool:

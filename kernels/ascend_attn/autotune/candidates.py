@@ -63,22 +63,21 @@ def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Co
             if 8 <= m * (n or shape.head_dim) // (32 * warps) <= 64
         ]
 
-    size = DTYPES[shape.dtype].itemsize if len(tunable.block_n) > 1 else 1  # Or int8 tiles.
-    # Exact fp32 dots are unrolled into scalar code, where large tiles take minutes to compile.
-    least, most = (8, 64) if size == 4 else (64, 192 if shape.head_dim <= 256 else 288)
+    size = 1 if shape.op.startswith("int8") else DTYPES[shape.dtype].itemsize
+    width = min(shape.head_dim, 512)
+    # Making descriptors takes the host longer than a short call takes the GPU.
+    descriptors = descriptors and size < 4 and shape.length != "short"
+    # Accumulators a thread. Exact fp32 dots unroll into scalar code, which is slow to compile.
+    least, most = (16, 40) if size == 4 else (64, 192 if width <= 256 else 288)
+    smallest = 16 if size == 4 else 64 if width <= 128 else 32
     found = []
     for (m, n), warps, stages in itertools.product(tiles, (4, 8), (2, 3)):
-        accumulators = m * (n + shape.head_dim) // (32 * warps)
-        shared = (m + 2 * stages * n) * shape.head_dim * size
-        shaped = n <= 128 and (
-            size == 4 or m >= 64 or m == tunable.block_m[-1] or shape.head_dim > 256
-        )
         if (
-            least <= accumulators <= most
-            and shared <= _SHARED_BYTES
-            and shaped
-            and (size == 4 or n >= 32)
+            min(smallest, tunable.block_m[-1]) <= m <= 128
+            and smallest <= n <= 128
+            and least <= m * (n + width) // (32 * warps) <= most
+            and (m + 2 * stages * n) * width * size <= _SHARED_BYTES
         ):
             options = (("num_warps", warps), ("num_stages", stages))
-            found += [Config(m, n, True, tma, options) for tma in {False, descriptors and size < 4}]
+            found.append(Config(m, n, True, descriptors, options))
     return found

@@ -65,9 +65,8 @@ class Search:
             self._journal.add(keys[trial], outcome)
             result = "ok" if outcome.value is None else f"{outcome.value[0] * 1e6:.1f} us"
             said = f"dropped: {' '.join(outcome.error.split())[:160]}" if outcome.error else result
-            self._show(
-                f"  {function.__name__} {count}/{len(new)}  {trial.workload}  {trial.config}  {said}"
-            )
+            step = f"{function.__name__} {count}/{len(new)}"
+            self._show(f"  {step}  {trial.workload}  {trial.config}  {said}")
         outcomes = {trial.config: self._journal.outcomes[key] for trial, key in keys.items()}
         return {config: value for config, (value, error) in outcomes.items() if error is None}
 

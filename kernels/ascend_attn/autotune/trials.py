@@ -52,7 +52,7 @@ def _check_output(workload: Workload, device: torch.device, table: lookup.Table)
 
 
 def verify(trial: Trial) -> None:
-    """Compile a candidate on the device, and check its output on the workload and on ragged tails."""
+    """Compile a candidate on the device, and check its output, on ragged tails too."""
     for workload in (trial.workload, trial.workload.small()):
         _check_output(workload, devices.best(), trial.table())
 
@@ -70,7 +70,7 @@ def _stand_in(part: str) -> StandInNpu:
 
 
 def model(trial: Trial) -> Score:
-    """A candidate's modelled time, if it meets its floor on every variant and its output is right."""
+    """A candidate's modelled time, if every variant meets its floor and its output is right."""
     assert trial.part is not None
     npu, shape, table = _stand_in(trial.part), trial.workload.shape, trial.table()
     for workload in [*workloads.suites()[shape.op].variants(shape), trial.workload]:

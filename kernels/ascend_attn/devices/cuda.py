@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 
-# Descriptors, and calling a compiled kernel with its constexprs, are what Triton 3.6 is known to do.
+# Older releases lack descriptors, or call a compiled kernel without its constexprs.
 _RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
 
 
@@ -66,10 +66,14 @@ class CudaDevice(Device):
         current_device = torch._C._cuda_getDevice
         current_stream = torch._C._cuda_getCurrentRawStream
         direct = compiled[grid]  # Skips Triton's cache lookup, which outlasts a small kernel.
+        tensors = [place for place, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
 
         def run(*args: Any) -> None:
             if _RECENT_TRITON and current_device() == index:
-                direct(*args, stream=current_stream(index))
+                plain = list(args)  # Given a tensor, Triton asks the driver about its address.
+                for place in tensors:
+                    plain[place] = args[place].data_ptr()
+                direct(*plain, stream=current_stream(index))
             else:
                 with torch.cuda.device(index):
                     kernel[grid](*args, **options)

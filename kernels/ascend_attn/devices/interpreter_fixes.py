@@ -1,6 +1,7 @@
-"""Faults of Triton's interpreter, each with its symptom. They apply only during our own launches."""
+"""Fixes to Triton's interpreter, each with its symptom. They apply only to our own launches."""
 
 import dataclasses
+import sys
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,24 @@ def _saturating_cast(x: Any, to: Any, overflow_mode: str) -> Any:
     return tl.tensor(clipped, x.type).to(to)
 
 
+def _window(offsets: Any, sizes: Any) -> tuple[slice, ...]:
+    return tuple(slice(int(at), int(at) + int(n)) for at, n in zip(offsets, sizes, strict=True))
+
+
+def _insert_slice(whole: Any, part: Any, offsets: Any, sizes: Any, strides: Any) -> Any:
+    """Ascend's slices are unknown to upstream Triton and to the fork's own interpreter."""
+    data = whole.handle.data.copy()
+    data[_window(offsets, sizes)] = part.handle.data
+    return tl.tensor(_Handle(data, whole.handle.dtype), whole.type)
+
+
+def _extract_slice(whole: Any, offsets: Any, sizes: Any, strides: Any) -> Any:
+    data = whole.handle.data[_window(offsets, sizes)].copy()
+    return tl.tensor(
+        _Handle(data, whole.handle.dtype), tl.block_type(whole.dtype, list(data.shape))
+    )
+
+
 def patches() -> list[tuple[Any, str, Any]]:
     """The (owner, attribute, value) of every fix."""
     builder = interpreter.interpreter_builder
@@ -66,8 +85,7 @@ def patches() -> list[tuple[Any, str, Any]]:
         # With NumPy 2.4, Triton 3.2 and 3.6 fail on any loop with a run-time bound.
         (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
         (tl, "reduce", _reduce),
-        (tl, "cast", cast),
     ]
-    if extension := getattr(getattr(tl.extra, "cann", None), "extension", None):
-        fixes.append((extension, "cast", cast))
-    return fixes
+    ascend = {"cast": cast, "insert_slice": _insert_slice, "extract_slice": _extract_slice}
+    homes = filter(None, [tl, sys.modules.get("triton.language.extra.cann.extension")])
+    return fixes + [(home, name, value) for home in homes for name, value in ascend.items()]

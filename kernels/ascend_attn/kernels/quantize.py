@@ -55,7 +55,7 @@ def channel_means(
     UNIT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A task is one part of a head's means of K and |V|. Parts are added later, in a fixed order."""
+    """A task is one part of a head's means of K and |V|. They are added later, in order."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         head, part = task // parts, task % parts
         b, h = head // heads, head % heads

@@ -117,6 +117,7 @@ def flash_attention(
         "PRECISE_CAP": softcap is not None
         and (keys.dtype == torch.float32 or softcap > _LARGEST_FAST_CAP),
     }
+    by_dot = arguments["SCALE_AT"] == "exponent" and masks.mask_form(mask) == "key"
     k_shape, v_shape = list(bhsd(k.shape, layout)), list(bhsd(v.shape, layout))
     k_strides, v_strides = _descriptor_strides(k, layout), _descriptor_strides(v, layout)
 
@@ -134,7 +135,7 @@ def flash_attention(
             dict(config.options),
             **arguments,
             **problem.walk(config.block_m),
-            **masks.mask_arguments(mask, problem, config),
+            **masks.mask_arguments(mask, problem, config, by_dot),
             BLOCK_M=config.block_m,
             BLOCK_N=config.block_n,
             LOAD=load,
@@ -159,7 +160,7 @@ def flash_attention(
                 v,
                 out,
                 lse,
-                None if mask is None else masks.kernel_mask(mask, problem, config),
+                None if mask is None else masks.kernel_mask(mask, problem, config, by_dot),
                 masks.edge_table(device, keys.device, config),
                 None if slopes is None else slopes.float().contiguous(),
                 None if sinks is None else sinks.float().contiguous(),

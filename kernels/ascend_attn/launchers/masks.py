@@ -7,6 +7,7 @@ import torch
 from ascend_attn.devices import Device
 from ascend_attn.launchers.problem import Problem
 from ascend_attn.launchers.strides import has_dense_rows, live_strides, round_up
+from ascend_attn.tiles.bias import DOT_DEPTH
 from ascend_attn.tuning.config import Config
 
 _tables: dict[tuple[torch.device, int, int], torch.Tensor] = {}
@@ -69,11 +70,18 @@ def padded_bias(mask: torch.Tensor, length: int, tile: int) -> torch.Tensor:
     return bias
 
 
-def kernel_mask(mask: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
+def kernel_mask(
+    mask: torch.Tensor, problem: Problem, config: Config, by_dot: bool = False
+) -> torch.Tensor:
     """What `tiles.bias.add_mask` reads. A dense mask is copied only if its rows are not dense."""
     form, mask = mask_form(mask), compact(mask)
     if form == "key":
-        return padded_bias(mask[:, :, 0], problem.keys.length, config.block_n)
+        bias = padded_bias(mask[:, :, 0], problem.keys.length, config.block_n)
+        if by_dot:
+            return bias.new_empty((*bias.shape, DOT_DEPTH.value), dtype=torch.bfloat16).copy_(
+                bias[..., None]
+            )
+        return bias
     if form == "query":
         return padded_bias(mask[..., 0], problem.len_q, config.block_m)
     if not has_dense_rows(mask):
@@ -82,15 +90,17 @@ def kernel_mask(mask: torch.Tensor, problem: Problem, config: Config) -> torch.T
 
 
 def mask_arguments(
-    mask: torch.Tensor | None, problem: Problem, config: Config
+    mask: torch.Tensor | None, problem: Problem, config: Config, by_dot: bool = False
 ) -> dict[str, object]:
     """The scalars that go with `kernel_mask`."""
-    strides = (0, 0, 0) if mask is None else live_strides(kernel_mask(mask, problem, config))
+    b, h, s, *_ = (
+        (0, 0, 0) if mask is None else live_strides(kernel_mask(mask, problem, config, by_dot))
+    )
     return {
-        "mask_b": strides[0],
-        "mask_h": strides[1],
-        "mask_s": strides[2],
-        "MASK": mask_form(mask),
+        "mask_b": b,
+        "mask_h": h,
+        "mask_s": s,
+        "MASK": "key_by_dot" if by_dot else mask_form(mask),
     }
 
 

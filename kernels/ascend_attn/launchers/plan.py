@@ -89,7 +89,8 @@ class Tuned(Generic[T]):
             _warned.add((self._device, self._shape))
             warnings.warn(
                 f"config {self._config} for {what} does not compile, so smaller ones are tried, "
-                f"from {smaller}; `ascend-attn tune` finds a faster one. {str(error).strip()[:400]}",
+                f"from {smaller}; `ascend-attn tune` finds a faster one. "
+                + str(error).strip()[:400],
                 ConfigWarning,
                 stacklevel=2,
             )

@@ -7,7 +7,33 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-library = torch.library.Library("ascend_attn", "DEF")
+_Key = torch._C.DispatchKey
+_launchers: dict[str, Callable[..., Any]] = {}
+
+
+class _Library(torch.library.Library):
+    """Goes from the autograd kernel straight to the launcher when nothing lies between them.
+
+    A second trip through the dispatcher would be a sixth of a small call's host time.
+    """
+
+    def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+        if dispatch_key != "Autograd":
+            return super().impl(op_name, fn, dispatch_key, **options)
+        launcher, backends = _launchers[op_name], (_Key.CUDA, _Key.PrivateUse1, _Key.CPU)
+
+        def shortcut(keys: Any, *args: Any, **keywords: Any) -> Any:
+            below = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
+            if below in backends and not (
+                torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+            ):
+                return launcher(*args, **keywords)
+            return fn(keys, *args, **keywords)
+
+        return super().impl(op_name, shortcut, dispatch_key, **options)
+
+
+library = _Library("ascend_attn", "DEF")
 GEOMETRY = (
     'bool causal=False, str align="top_left", SymInt offset=0, float? scale=None, '
     'SymInt? window_left=None, SymInt? window_right=None, str layout="BHSD"'
@@ -20,6 +46,7 @@ def define(
 ) -> Any:
     """Define an op for every device. Under autocast its first `autocast` arguments are cast."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _launchers[name] = real
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ascend_attn::{name}", fake, lib=library)
     op = getattr(torch.ops.ascend_attn, name).default
@@ -74,7 +101,7 @@ def refuse_gradients(op: Any) -> None:
 
         return tuple(gradient(x) for x in ctx.inputs)
 
-    torch.library.register_autograd(op, backward, setup_context=remember, lib=library)
+    torch.library.register_autograd(op.name(), backward, setup_context=remember, lib=library)
 
 
 def fake_attention(check: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:

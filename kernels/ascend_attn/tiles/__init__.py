@@ -1,1 +1,1 @@
-"""Tile primitives: the pieces that every kernel shares, and the only code that differs by target."""
+"""Tile primitives: what every kernel shares, and the only code that differs by target."""

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from ascend_attn.tiles.softmax import larger
+from ascend_attn.tiles.memory import block_at
+from ascend_attn.tiles.softmax import exp, larger
 
+DOT_DEPTH = tl.constexpr(16)  # The shortest inner axis of a dot.
 _HUGE = tl.constexpr(1e38)
 
 
@@ -24,7 +26,7 @@ def soft_cap(x: tl.tensor, cap: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
         t = half * above / below
         capped = (2.0 * cap) * t / (t * t + 1.0)
     else:
-        capped = cap - (2.0 * cap) / (tl.exp(x * (2.0 / cap)) + 1.0)
+        capped = cap - (2.0 * cap) / (exp(x * (2.0 / cap)) + 1.0)
     return capped
 
 
@@ -34,6 +36,15 @@ def add_alibi(scores: tl.tensor, slope: tl.tensor, lead: tl.tensor) -> tl.tensor
     rows = tl.arange(0, scores.shape[0]).to(tl.float32)
     cols = tl.arange(0, scores.shape[1]).to(tl.float32)
     return scores - slope * tl.abs(rows[:, None] - cols[None, :] + lead.to(tl.float32))
+
+
+@triton.jit
+def _add_by_dot(scores: tl.tensor, bias_ptr: tl.tensor) -> tl.tensor:
+    """Add 0 or -inf to each column on the matrix unit, which has time to spare on NVIDIA."""
+    M: tl.constexpr = scores.shape[0]
+    N: tl.constexpr = scores.shape[1]
+    bias = tl.load(block_at(bias_ptr, 0, N, DOT_DEPTH))
+    return tl.dot(tl.full([M, DOT_DEPTH], 1.0, bias.dtype), tl.trans(bias), scores)
 
 
 @triton.jit
@@ -52,21 +63,26 @@ def add_mask(
 
     KIND is "dense" for a value per score, where a bool arrives as int8. A "key" or "query" mask has
     one value per column or row, and arrives as an fp32 bias that is padded to whole tiles.
+    "key_by_dot" is a bool key mask as a bf16 bias, with each value repeated DOT_DEPTH times.
     """
-    rows = tl.arange(0, scores.shape[0])
-    cols = tl.arange(0, scores.shape[1])
-    if KIND == "key":
-        # Naming the tile that `offset` is a multiple of lets NVIDIA load several values at once.
-        corner = offset // cols.shape[0] * cols.shape[0] + col
-        mask = tl.load(mask_ptr + corner + cols)[None, :]
-    elif KIND == "query":
-        mask = tl.load(mask_ptr + (offset + row) + rows)[:, None]
+    if KIND == "key_by_dot":
+        scores = _add_by_dot(scores, mask_ptr + (offset // DOT_DEPTH + col) * DOT_DEPTH)
     else:
-        corner = mask_ptr + (offset + row * row_stride + col)
-        valid = (rows[:, None] < len_q - row) & (cols[None, :] < len_k - col)
-        mask = tl.load(corner + rows[:, None] * row_stride + cols[None, :], mask=valid, other=0)
-    bias = mask.to(tl.float32)
-    if mask.dtype == tl.int8:
-        # 1 becomes 0 and 0 overflows to -inf, with no select and no `0 * inf`.
-        bias = (bias * _HUGE - _HUGE) * _HUGE
-    return scores + bias
+        rows = tl.arange(0, scores.shape[0])
+        cols = tl.arange(0, scores.shape[1])
+        if KIND == "key":
+            # Naming the tile that `offset` is a multiple of lets NVIDIA load several values at once.
+            corner = offset // cols.shape[0] * cols.shape[0] + col
+            mask = tl.load(mask_ptr + corner + cols)[None, :]
+        elif KIND == "query":
+            mask = tl.load(mask_ptr + (offset + row) + rows)[:, None]
+        else:
+            corner = mask_ptr + (offset + row * row_stride + col)
+            valid = (rows[:, None] < len_q - row) & (cols[None, :] < len_k - col)
+            mask = tl.load(corner + rows[:, None] * row_stride + cols[None, :], mask=valid, other=0)
+        bias = mask.to(tl.float32)
+        if mask.dtype == tl.int8:
+            # 1 becomes 0 and 0 overflows to -inf, with no select and no `0 * inf`.
+            bias = (bias * _HUGE - _HUGE) * _HUGE
+        scores += bias
+    return scores

@@ -1,8 +1,8 @@
 """The edges of a tile of scores: the key tail, the diagonal and both sides of a window.
 
-Inside a tile, row i keeps the columns j < keys with i + first <= j <= i + last; the rest score -inf.
-NVIDIA compares and selects. On Ascend that overflows the unified buffer, so the tile adds a window
-cut from a constant table instead; `launchers.masks.edge_table` builds it.
+Inside a tile, row i keeps the columns j < keys with i + first <= j <= i + last. The rest score
+-inf. NVIDIA compares and selects. On Ascend that overflows the unified buffer, so the tile adds a
+window cut from a constant table instead; `launchers.masks.edge_table` builds it.
 """
 
 import triton

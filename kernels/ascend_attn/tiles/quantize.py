@@ -18,7 +18,7 @@ def quantize_rows(x: tl.tensor, HOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def _mix_four(x: tl.tensor) -> tl.tensor:
-    """Apply (J - 2I) / 2, an orthogonal Hadamard matrix, to one base-4 digit of the channel index."""
+    """Apply (J - 2I) / 2, an orthogonal Hadamard matrix, to a base-4 digit of the channel."""
     CHANNELS: tl.constexpr = x.shape[0]
     ROWS: tl.constexpr = x.shape[1]
     groups = tl.reshape(x, (4, CHANNELS // 4, ROWS))

@@ -8,13 +8,22 @@ it in the subtraction, for free. With `None` the scores are final and the expone
 Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2.
 """
 
+import importlib.util
+
 import triton
 import triton.language as tl
 
 NEG_INF = tl.constexpr(float("-inf"))
 LOG2E = tl.constexpr(1.4426950408889634)
+_FOR_ASCEND = tl.constexpr(importlib.util.find_spec("triton.backends.ascend") is not None)
 _LN2 = tl.constexpr(0.6931471805599453)
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """NVIDIA's `exp` spends three more instructions on denormals; Ascend has no `exp2`."""
+    return tl.exp(x) if _FOR_ASCEND else tl.exp2(x * LOG2E)
 
 
 @triton.jit
@@ -42,8 +51,8 @@ def softmax_step(
     """Take in a tile: its weights, the factor for all earlier ones, the new maximum and sum."""
     if log2_scale is None:
         new_max = larger(row_max, row_maximum(scores))
-        weights = tl.exp(scores - new_max[:, None])
-        rescale = tl.exp(row_max - new_max)
+        weights = exp(scores - new_max[:, None])
+        rescale = exp(row_max - new_max)
     else:
         new_max = larger(row_max, row_maximum(scores) * log2_scale)
         weights = tl.exp2(scores * log2_scale[:, None] - new_max[:, None])

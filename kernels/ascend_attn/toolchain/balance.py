@@ -38,7 +38,7 @@ def _count_tiles(
 
 
 def tiles_by_core(arguments: Mapping[str, Any], cores: int, folded: bool = True) -> torch.Tensor:
-    """[round, core]: the key tiles of each task, 0 where there is none. Unfolded is plain striding."""
+    """[round, core]: the key tiles of each task, or 0. Not `folded` is plain striding."""
     rounds = triton.next_power_of_2(triton.cdiv(arguments["tasks"], cores))
     counts = torch.empty(rounds, cores, dtype=torch.int32)
     device = InterpreterDevice(ascend_target("cpu", cores, 2 * cores))

@@ -64,7 +64,7 @@ class Workload(ABC):
         return None
 
     def trips(self, arguments: Mapping[str, Any]) -> float | None:
-        """The mean trips of a launch's inner loop per task; `None` if it walks keys as flash does."""
+        """A launch's mean inner-loop trips per task; `None` if it walks keys as flash does."""
         return 1
 
 

@@ -34,7 +34,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
@@ -52,7 +51,7 @@ def _missing_for_ascend(needs_mlir):
     except ToolchainError as error:
         return str(error)
     if needs_mlir and (tools := lowered.missing_tools()):
-        return f"{', '.join(tools)} missing: install Debian's mlir-19-tools, llvm-19, libmlir-19 and gcc"
+        return f"{', '.join(tools)} missing: install Debian's {lowered.PACKAGES}"
     return None
 
 

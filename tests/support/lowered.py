@@ -18,6 +18,7 @@ from ascend_attn import cache
 from ascend_attn.toolchain.compiler import lower
 from ascend_attn.toolchain.standin import StandInNpu
 
+PACKAGES = "mlir-19-tools llvm-19 libmlir-19 gcc"
 _PASSES = [
     "--convert-elementwise-to-linalg",
     "--empty-tensor-to-alloc-tensor",
@@ -40,7 +41,8 @@ _ARENA = """
 #include <sys/mman.h>
 static char *start, *next;
 void *_mlir_memref_to_llvm_alloc(size_t size) {
-    if (!start) next = start = mmap(0, 1UL << 34, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (!start)
+        next = start = mmap(0, 1UL << 34, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     next += (size + 63) & ~63UL;
     return memset(next - ((size + 63) & ~63UL), 0xff, size);
 }

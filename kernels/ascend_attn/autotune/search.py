@@ -99,7 +99,7 @@ class Search:
         return scores
 
     def _modelled(self, workload: Workload) -> Scores:
-        """Go down by area to the first tiles whose work overlaps: smaller ones cost more a score."""
+        """Go down by area to the first tiles that overlap their work; smaller ones cost more."""
         scores: Scores = {}
 
         def any_overlaps(configs: Iterable[Config]) -> bool:

@@ -1,48 +1,36 @@
-"""The `ascend-attn` command. Each module here is a subcommand, with `add_arguments` and `run`."""
+"""The `ascend-attn` command. A subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
-import importlib
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = {
-    "demo": "run flash and int8 attention on a model's tensors, and print their errors",
-    "doctor": "check the installation, and say how to mend it",
-    "check": "test and time the kernels on this device, and write a report",
-    "compile-check": "compile the shipped Ascend configs, with no NPU",
-    "model": "print modelled Ascend times and load balance",
-    "tune": "search for the fastest configs, and save them",
-}
+from ascend_attn.cli import check, compile_check, demo, tune
+from ascend_attn.cli.common import UsageError
+from ascend_attn.toolchain.compiler import ToolchainError
+from ascend_attn.tuning.store import ConfigError
+from ascend_attn_doctor import doctor
 
-
-class UsageError(Exception):
-    """Something that the user can mend. It is shown without a traceback."""
+_COMMANDS = {"demo": demo, "check": check, "compile-check": compile_check, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="ascend-attn", description="Attention for Ascend NPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
-    parsers = {
-        name: commands.add_parser(name, help=text, description=text)
-        for name, text in _COMMANDS.items()
-    }
-    if not argv or argv[0] not in parsers:
-        parser.parse_args(argv)
-
-    # Only the chosen command is imported: `doctor` has to run where torch or Triton cannot.
-    try:
-        command = importlib.import_module(f"{__name__}.{argv[0].replace('-', '_')}")
-    except Exception as error:
-        print(f"ascend-attn: {error}\n`ascend-attn doctor` says how to mend it.", file=sys.stderr)
-        return 2
-    command.add_arguments(parsers[argv[0]])
+    commands.add_parser("doctor", help="Check the installation, and say how to mend it.")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
     arguments = parser.parse_args(argv)
     try:
-        return int(command.run(arguments))
-    except UsageError as error:
-        print(f"ascend-attn {argv[0]}: {error}", file=sys.stderr)
+        return (
+            doctor()
+            if arguments.command == "doctor"
+            else int(_COMMANDS[arguments.command].run(arguments))
+        )
+    except (UsageError, ConfigError, ToolchainError, OSError) as error:
+        print(f"ascend-attn {arguments.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(f"\nascend-attn {argv[0]}: interrupted", file=sys.stderr)
+        print(f"\nascend-attn {arguments.command}: interrupted", file=sys.stderr)
         return 130

@@ -1,15 +1,15 @@
 """Arguments and output that several commands share."""
 
 import argparse
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ascend_attn.cli import UsageError
-from ascend_attn.toolchain.compiler import ToolchainError
-from ascend_attn.tuning.store import ConfigError
 from ascend_attn.workloads.base import Size
+
+
+class UsageError(Exception):
+    """Something that the user can mend. It is shown without a traceback."""
 
 
 def positive(text: str) -> int:
@@ -29,14 +29,6 @@ def size(text: str) -> Size:
             f"{text!r} is not B,H,S,D or B,H,Hkv,Sq,Sk,D with H a multiple of Hkv"
         )
     return Size(*numbers)
-
-
-@contextlib.contextmanager
-def usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ConfigError, ToolchainError, OSError) as error:
-        raise UsageError(error) from None
 
 
 def progress(text: str) -> None:

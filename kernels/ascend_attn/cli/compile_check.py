@@ -1,11 +1,11 @@
-"""`ascend-attn compile-check`."""
+"""Compile the real launches of the shipped Ascend configs, with no NPU."""
 
 import argparse
 import json
 from pathlib import Path
 
 from ascend_attn import workloads
-from ascend_attn.cli.common import progress, table, usage_errors
+from ascend_attn.cli.common import progress, table
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.toolchain import check
 from ascend_attn.toolchain.parts import CHECKED_PARTS, PARTS
@@ -50,7 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@usage_errors()
 def run(arguments: argparse.Namespace) -> int:
     entries = store.read(arguments.configs) if arguments.configs else None
     configs = lookup.Table([*(entries or ()), *lookup.shipped().entries])

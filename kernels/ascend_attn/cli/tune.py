@@ -1,4 +1,4 @@
-"""`ascend-attn tune`."""
+"""Search for the fastest configs, and save them."""
 
 import argparse
 import os
@@ -7,8 +7,7 @@ from pathlib import Path
 
 from ascend_attn import devices, workloads
 from ascend_attn.autotune.search import Journal, Search
-from ascend_attn.cli import UsageError
-from ascend_attn.cli.common import positive, progress, size, usage_errors
+from ascend_attn.cli.common import UsageError, positive, progress, size
 from ascend_attn.isolation import Workers
 from ascend_attn.timing import device_name
 from ascend_attn.toolchain.compiler import compiler_path
@@ -145,7 +144,6 @@ def _selectors(shape: ShapeClass, also: list[str]) -> dict[str, tuple[object, ..
     }
 
 
-@usage_errors()
 def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     device = devices.best()

@@ -71,7 +71,7 @@ def add_mask(
         rows = tl.arange(0, scores.shape[0])
         cols = tl.arange(0, scores.shape[1])
         if KIND == "key":
-            # Naming the tile that `offset` is a multiple of lets NVIDIA load several values at once.
+            # Naming the tile that `offset` is a multiple of lets NVIDIA load values in pairs.
             corner = offset // cols.shape[0] * cols.shape[0] + col
             mask = tl.load(mask_ptr + corner + cols)[None, :]
         elif KIND == "query":

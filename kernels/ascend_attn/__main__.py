@@ -1,0 +1,8 @@
+"""`python -m ascend_attn` is `ascend-attn`."""
+
+import sys
+
+from ascend_attn.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

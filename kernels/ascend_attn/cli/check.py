@@ -1,0 +1,130 @@
+"""Test and time the kernels on this machine's device, and write a report to attach to a bug."""
+
+import argparse
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ascend_attn_doctor
+from ascend_attn import devices, workloads
+from ascend_attn.cli.common import positive, progress, table
+from ascend_attn.devices.interpreter import InterpreterWarning
+from ascend_attn.isolation import Outcome, Workers
+from ascend_attn.timing import median_seconds
+from ascend_attn.workloads.base import Size, Suite, Workload
+
+_INTERPRETER_SIZE = Size(1, 1, 1, 256, 256, 128)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--op", nargs="+", choices=workloads.suites(), metavar="OP", help="only these ops")
+    add("--output", type=Path, default=Path("ascend-attn-report.md"), help="default: %(default)s")
+    add(
+        "--timeout",
+        type=positive,
+        default=300,
+        metavar="SECONDS",
+        help="for one case (default: 300)",
+    )
+    add("--jobs", type=positive, default=1, help="cases at a time (default: 1)")
+
+
+def _describe(_: None) -> tuple[str, str]:
+    return devices.best().type, "\n".join(map(str, ascend_attn_doctor.examine()))
+
+
+def _test(case: Workload) -> tuple[float, list[str]]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.simplefilter("ignore", InterpreterWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return case.error(devices.best()), [str(warning.message) for warning in caught]
+
+
+def _time_ours(workload: Workload) -> float:
+    warnings.simplefilter("ignore", InterpreterWarning)
+    return median_seconds(workload.prepare(devices.best()), devices.best())
+
+
+def _time_peer(workload: Workload) -> tuple[str, float] | None:
+    peer = workload.peer(devices.best())
+    return peer and (peer[0], median_seconds(peer[1], devices.best()))
+
+
+def _benchmarks(suite: Suite, size: Size | None) -> Iterator[Workload]:
+    """The longest bucket in bf16, near head size 128, with the two lightest masks."""
+    axes = suite.tunable.axes
+    wanted = {
+        "dtype": ["bf16" if "bf16" in axes["dtype"] else axes["dtype"][0]],
+        "head_dim": [min(axes["head_dim"], key=lambda dim: abs(dim - 128))],
+        "mask": axes["mask"][:2],
+        "length": axes["length"][-1:],
+    }
+    for shape in suite.tunable.shapes():
+        if all(getattr(shape, key) in values for key, values in wanted.items()):
+            yield suite.workload(shape, size)
+
+
+def _brief(text: str | None) -> str:
+    return " ".join((text or "").split()).replace("|", "/")[:600]
+
+
+def _case_row(case: Workload, outcome: Outcome) -> list[Any]:
+    if outcome.error:
+        return [case, "FAIL", None, _brief(outcome.error)]
+    error, notes = outcome.value
+    return [case, "ok" if error <= 1 else "FAIL", f"{error:.2f}", _brief(" ".join(notes))]
+
+
+def _speed_row(workers: Workers, workload: Workload) -> list[Any]:
+    ours, peer = workers.call(_time_ours, workload), workers.call(_time_peer, workload)
+    name, seconds = peer.value or (_brief(peer.error) or None, None)
+    if ours.error:
+        return [workload, "FAIL", _brief(ours.error), name, None, None]
+    times = (f"{seconds * 1e3:.3f}", f"{seconds / ours.value:.3g}") if seconds else (None, None)
+    return [workload, "ok", f"{ours.value * 1e3:.3f}", name, *times]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    suites = [workloads.suites()[op] for op in arguments.op or workloads.suites()]
+    failures = 0
+    # The report grows as the run goes, so that even a lost machine leaves one.
+    with (
+        arguments.output.open("w", encoding="utf-8") as report,
+        Workers(arguments.jobs, arguments.timeout) as workers,
+    ):
+
+        def section(title: str, body: str) -> None:
+            print(f"## {title}\n\n{body}\n", file=report, flush=True)
+            os.fsync(report.fileno())
+
+        described = workers.call(_describe, None)
+        kind, machine = described.value or (None, f"FAIL {described.error}")
+        failures += "FAIL" in machine
+        section("Machine", f"```\n{machine}\n```")
+        print(machine, flush=True)
+        for suite in suites:
+            rows = []
+            for case, outcome in workers.map(_test, suite.cases()):
+                rows.append(_case_row(case, outcome))
+                progress(f"{rows[-1][1]:<5}{case}  {rows[-1][3]}")
+            failures += sum(row[1] == "FAIL" for row in rows)
+            section(suite.tunable.name, table(["case", "result", "error / allowed", "notes"], rows))
+
+        size = _INTERPRETER_SIZE if kind == "cpu" else None
+        rows = [
+            _speed_row(workers, workload)
+            for suite in suites
+            for workload in _benchmarks(suite, size)
+        ]
+        failures += sum(row[1] == "FAIL" for row in rows)
+        speed = table(["call", "result", "ms", "peer", "peer ms", "speed-up"], rows)
+        if kind == "cpu":
+            speed = f"These are the interpreter's times, and say nothing of any device.\n\n{speed}"
+        section("Speed", speed)
+        section("Result", f"{failures} failed")
+    print(f"\n{speed}\n\n{failures} failed. The report is in {arguments.output}")
+    return 1 if failures else 0

@@ -1,0 +1,90 @@
+"""Run flash and int8 attention on a model's tensors, and print their errors."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import ascend_attn
+from ascend_attn import activations, devices, reference
+from ascend_attn.activations import Layer
+from ascend_attn.cli.common import UsageError, positive, progress, table
+from ascend_attn.timing import device_name
+from ascend_attn.tuning.config import DTYPES
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "source",
+        nargs="?",
+        help="a Hugging Face text model, a .safetensors file of q, k and v as [B, H, S, D], or "
+        f"'builtin' (default: {DEFAULT_MODEL}, or built-in tensors if it cannot be had)",
+    )
+    add(
+        "--tokens",
+        type=positive,
+        default=300,
+        help="of a model or the built-in tensors (default: 300)",
+    )
+    add(
+        "--layers",
+        type=positive,
+        default=5,
+        help="how many of a model's layers, evenly spaced (default: 5)",
+    )
+    add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
+    add("--causal", action="store_true", help="for a file")
+
+
+def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
+    try:
+        if source == "builtin":
+            return activations.synthetic(arguments.tokens)
+        if source.endswith(".safetensors"):
+            return activations.from_file(Path(source), arguments.causal)
+        layers = activations.from_model(source, arguments.tokens)
+    except ImportError as error:
+        raise UsageError(f"{source} needs the `models` extra ({error})") from None
+    except Exception as error:
+        raise UsageError(f"cannot use {source}: {' '.join(str(error).split())[:300]}") from None
+    places = torch.linspace(0, len(layers) - 1, min(arguments.layers, len(layers))).round()
+    return [layers[int(place)] for place in places]
+
+
+def _row(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[str]:
+    call = layer.arguments(device, dtype)
+    try:
+        outputs = [
+            ascend_attn.flash_attention(**call),
+            ascend_attn.int8_attention(**call),
+            ascend_attn.int8_attention(**call, pv="float"),
+        ]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{layer.name}: {error}") from None
+    exact, _ = reference.attention(**call)
+    outputs.insert(0, reference.attention(**call, dtype=dtype)[0])
+    shape = "x".join(map(str, layer.q.shape)) + " causal" * layer.causal
+    return [layer.name, shape, *(f"{reference.relative_error(x, exact):.2%}" for x in outputs)]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source = arguments.source or DEFAULT_MODEL
+    if arguments.causal and not source.endswith(".safetensors"):
+        raise UsageError("--causal goes with a .safetensors file")
+    try:
+        layers = _load(source, arguments)
+    except UsageError as error:
+        if arguments.source:
+            raise
+        progress(f"{error}\nUsing built-in tensors.")
+        source, layers = "builtin", _load("builtin", arguments)
+
+    device = devices.best()
+    where = "the CPU, in the Triton interpreter" if device.type == "cpu" else device_name(device)
+    rows = [_row(layer, device, DTYPES[arguments.dtype]) for layer in layers]
+    print(f"{source} in {arguments.dtype} on {where}. Relative error against float64:\n")
+    print(table(["tensors", "Q", "plain PyTorch", "flash", "int8", 'int8, pv="float"'], rows))
+    return 0

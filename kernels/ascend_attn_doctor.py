@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_EXTRAS = 'install ascend-attn with an extra: "ascend" on an NPU host, "cuda" on an NVIDIA host, else "cpu"'
+_EXTRAS = 'install an extra: "ascend" on an NPU host, "cuda" on an NVIDIA host, else "cpu"'
 _REINSTALL = "pip uninstall -y triton triton-ascend && pip install {}"
 _ASCEND_TRITON = _REINSTALL.format("triton-ascend pybind11")
 

@@ -41,11 +41,12 @@ class InterpreterWarning(UserWarning):
 
 @functools.cache
 def _warn_once() -> None:
-    warnings.warn(
+    warnings.warn_explicit(
         "ascend-attn runs CPU tensors in the Triton interpreter, which is for checking results "
         "and not for speed",
         InterpreterWarning,
-        stacklevel=2,
+        filename="ascend_attn",  # The caller is an unknown number of frames up.
+        lineno=0,
     )
 
 

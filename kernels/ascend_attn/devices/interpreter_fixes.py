@@ -85,6 +85,8 @@ def patches() -> list[tuple[Any, str, Any]]:
         # With NumPy 2.4, Triton 3.2 and 3.6 fail on any loop with a run-time bound.
         (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
         (tl, "reduce", _reduce),
+        # Ascend's dots take any size, but the fork's interpreter keeps NVIDIA's least of 16.
+        (builder, "codegen_fns", builder.codegen_fns | {"min_dot_size": lambda *_: (1, 1, 1)}),
     ]
     ascend = {"cast": cast, "insert_slice": _insert_slice, "extract_slice": _extract_slice}
     homes = filter(None, [tl, sys.modules.get("triton.language.extra.cann.extension")])

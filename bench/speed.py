@@ -1,0 +1,168 @@
+"""Time the forward ops beside their peers on an NVIDIA GPU. Writes speed.json and speed.png."""
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import peers
+import report
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from ascend_attn import flash_attention, int8_attention, reference
+from ascend_attn.isolation import Workers
+from ascend_attn.timing import device_name, median_seconds
+
+Shape = tuple[int, int, int, int]
+GPU = torch.device("cuda", 0)
+FLOAT = ("flash", "flash SDPA", "cuDNN SDPA", "FlexAttention")
+INT8 = ("int8", "int8, float PV", "comfy-kitchen", "SageAttention 1")
+# 32k tokens of a model 2,048 wide.
+GRID = [
+    ((2**15 // length, 2048 // dim, length, dim), causal)
+    for dim, causal, length in itertools.product(
+        (64, 128), (False, True), (2**n for n in range(10, 16))
+    )
+]
+SINGLE = [
+    ((2, 16, 8192, 128), False),
+    ((2, 16, 8192, 128), True),
+    ((1, 56, 53730, 128), False),
+    ((1, 56, 80661, 128), False),
+]
+
+
+def inputs(shape: Shape) -> list[Tensor]:
+    return [torch.randn(shape, device=GPU, dtype=torch.bfloat16) for _ in range(3)]
+
+
+def seconds(function: Callable[..., Any], *args: Any, **options: Any) -> float:
+    return median_seconds(functools.partial(function, *args, **options), GPU, budget_s=0.06)
+
+
+def compare(shape: Shape, causal: bool, names: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Each kernel's speed, and its error on the last 256 queries of the last head."""
+    batch, heads, length, dim = shape
+    q, k, v = inputs(shape)
+    exact, _ = reference.attention(
+        q[-1:, -1:, -256:], k[-1:, -1:], v[-1:, -1:], causal=causal, align="bottom_right"
+    )
+    rows = []
+    for name, attend in peers.available().items():
+        if name in names and not (causal and name == "comfy-kitchen"):
+            own_k = k.clone()
+            error = reference.relative_error(attend(q, own_k, v, causal)[-1:, -1:, -256:], exact)
+            taken = seconds(attend, q, own_k, v, causal)
+            tflops = 4 * batch * heads * length**2 * dim / (1 + causal) / taken / 1e12
+            rows.append(
+                {
+                    "shape": shape,
+                    "causal": causal,
+                    "kernel": name,
+                    "ms": taken * 1e3,
+                    "tflops": tflops,
+                    "error": error,
+                }
+            )
+    return rows
+
+
+def relative_speeds() -> dict[str, float]:
+    """Flash attention on awkward work, as a multiple of its speed on the plain work beside it."""
+    ratios = {}
+    for dim in (64, 128):
+        plain = inputs((2, 16, 8192, dim))
+        kept = torch.rand(2, 1, 1, 8192, device=GPU) > 0.1
+        calls = {f"S={n}": inputs((2, 16, n, dim)) for n in (8191, 8193)}
+        calls |= {"bool key mask": [*plain, kept], "float key mask": [*plain, kept.float().log()]}
+        for name, args in calls.items():
+            ratios[f"{name}, D={dim}"] = seconds(flash_attention, *plain) / seconds(
+                flash_attention, *args
+            )
+    long = inputs((1, 16, 32768, 128))
+    windowed = seconds(flash_attention, *long, causal=True, window=(1023, 0))
+    ratios["window of 1,024, against causal at S=32k"] = (
+        seconds(flash_attention, *long, causal=True) / windowed
+    )
+    return ratios
+
+
+def host_microseconds() -> dict[str, float]:
+    """What a small call costs the caller's thread, in interleaved batches."""
+    small = inputs((1, 4, 128, 64))
+    calls: dict[str, Callable[..., Any]] = {
+        "SDPA": F.scaled_dot_product_attention,
+        "flash": flash_attention,
+        "int8": int8_attention,
+    }
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _, (name, call) in itertools.product(range(11), calls.items()):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            call(*small)
+        samples[name].append((time.perf_counter() - start) / 100 * 1e6)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def extra_megabytes() -> dict[str, float]:
+    """Peak memory besides the inputs and the output."""
+    found = {}
+    ops: dict[str, Callable[..., Any]] = {"flash": flash_attention, "int8": int8_attention}
+    for (name, op), length in itertools.product(ops.items(), (8192, 81920)):
+        q, k, v = inputs((1, 16, length, 128))
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        size = op(q, k, v, causal=True).nbytes
+        found[f"{name}, S={length}"] = (torch.cuda.max_memory_allocated() - before - size) / 1e6
+    return found
+
+
+def compile_ahead(case: tuple[Shape, bool]) -> None:
+    """Fill the disk caches, which takes FlexAttention some seconds a shape."""
+    for name in ("flash", "FlexAttention"):
+        q, k, v = inputs(case[0])
+        peers.available()[name](q, k, v, case[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("."), metavar="FOLDER")
+    parser.add_argument("--quick", action="store_true", help="only B2 H16 S8192 D128, and no plot")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs an NVIDIA GPU; on an NPU, `ascend-attn check` times the kernels")
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+
+    results: dict[str, Any] = {
+        "card": device_name(GPU),
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+    }
+    names = (*FLOAT[:3], *INT8)
+    results["single"] = [
+        row for case in SINGLE[: 2 if arguments.quick else None] for row in compare(*case, names)
+    ]
+    if not arguments.quick:
+        with Workers(min(len(os.sched_getaffinity(0)), 12), timeout_s=300) as workers:
+            list(workers.map(compile_ahead, GRID))
+        results["grid"] = [row for case in GRID for row in compare(*case, FLOAT)]
+        results["relative"] = relative_speeds()
+        results["host_us"] = host_microseconds()
+        results["extra_mb"] = extra_megabytes()
+    (arguments.output / "speed.json").write_text(json.dumps(results, indent=1))
+    report.write(results, arguments.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,229 @@
+"""The real Ascend launch path, on a stand-in for the driver."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from triton.compiler import errors
+
+import ascend_attn
+from ascend_attn import flash_attention, int8_attention
+from ascend_attn.launchers import masks
+from ascend_attn.launchers.plan import ConfigWarning
+from ascend_attn.toolchain import check
+from ascend_attn.toolchain.compiler import command_line, compile_source, lower
+from ascend_attn.toolchain.parts import PARTS
+from ascend_attn.toolchain.standin import StandInNpu
+from ascend_attn.tuning import lookup
+from ascend_attn.tuning.config import Config
+from ascend_attn.tuning.store import Entry
+from ascend_attn.workloads.attention import Attention
+from ascend_attn.workloads.base import Floor, Size
+from support.process import python
+
+pytestmark = pytest.mark.ascend
+B3 = PARTS["Ascend910B3"]
+
+
+def inputs(len_q=300, len_k=300, dim=128, batch=1, heads=2):
+    return [torch.empty(batch, heads, n, dim, dtype=torch.float16) for n in (len_q, len_k, len_k)]
+
+
+def flash_table(config):
+    return lookup.Table([Entry("ascend", {"op": ("flash_attention",)}, config)])
+
+
+class Counting(StandInNpu):
+    """Counts compilations, and fails those that `fails` picks, as a user's compiler might."""
+
+    def __init__(self, fails=lambda source: False):
+        super().__init__(B3)
+        self.compiled, self.fails = [], fails
+
+    def on_compile(self, source):
+        self.compiled.append(source)
+        if self.fails(source):
+            raise errors.MLIRCompilationError("ConvertLinalgRToBinary", "ub overflow")
+
+
+@pytest.mark.parametrize(("name", "cores"), [("Ascend910B3", 20), ("Ascend910B1", 24)])
+def test_device_stream_and_core_count(name, cores):
+    npu = StandInNpu(PARTS[name], index=3)
+    npu.driver.current_device, npu.driver.streams = 1, {1: 111, 3: 333}
+    with npu.active():
+        flash_attention(*inputs(batch=70000, heads=1, len_q=1, len_k=1, dim=8))
+        npu.driver.streams[3] = 444
+        int8_attention(*inputs())
+    assert [(x.kernel, x.device, x.stream, x.grid) for x in npu.launches] == [
+        ("flash_forward", 3, 333, (cores, 1, 1)),
+        ("channel_means", 3, 444, (2 * cores, 1, 1)),
+        ("quantize_keys_values", 3, 444, (2 * cores, 1, 1)),
+        ("quantize_queries", 3, 444, (2 * cores, 1, 1)),
+        ("int8_forward", 3, 444, (cores, 1, 1)),
+    ]
+    assert {x.source.target.arch for x in npu.launches} == {name}
+    assert npu.driver.current_device == 1
+
+
+def test_a_configs_tiles_and_options_reach_the_compiler():
+    options = (("tile_mix_vector_loop", 4), ("multibuffer", False))
+    with StandInNpu(B3).active(flash_table(Config(64, 32, options=options))) as npu:
+        flash_attention(*inputs())
+    [launch] = npu.launches
+    assert (launch.arguments["BLOCK_M"], launch.arguments["BLOCK_N"]) == (64, 32)
+    _, flags = command_line(launch.source, lower(launch.source))
+    wanted = {
+        "--target=Ascend910B3",
+        "--tile-mix-vector-loop=4",
+        "--enable-auto-multi-buffer=False",
+    }
+    assert wanted <= set(flags)
+
+
+ON_AN_NPU = """
+import types, torch, ascend_attn
+from ascend_attn import devices
+from ascend_attn.toolchain.parts import PARTS
+from ascend_attn.toolchain.standin import Driver
+
+driver = Driver(PARTS["Ascend910B1"])
+npu = types.SimpleNamespace(device=driver.device, is_available=lambda: True)
+npu.current_device = lambda: 2
+torch.utils.rename_privateuse1_backend("npu")  # These two calls are torch_npu's.
+torch._register_device_module("npu", npu)
+assert devices.best() == torch.device("npu:2")
+device = devices.of(torch.device("npu:5"))
+assert (type(device).__name__, device.index, device.npu) == ("AscendDevice", 5, npu)
+assert device.target == devices.ascend_target("Ascend910B1", 24, 48)
+"""
+
+
+def test_an_npu_tensor_gets_its_own_device_from_torch_npu():
+    python("-c", ON_AN_NPU)
+
+
+@pytest.mark.parametrize("op", [flash_attention, int8_attention])
+@pytest.mark.parametrize("dim", [59, 128])
+def test_lengths_batches_and_heads_compile_nothing_new(op, dim):
+    with Counting().active() as npu:
+        op(*inputs(dim=dim), causal=True)
+        first = len(npu.compiled)
+        for count, length in enumerate((256, 257, 512, *range(300, 2000, 100)), start=1):
+            op(*inputs(count, length, dim, batch=count % 3 + 1, heads=count % 17 + 1), causal=True)
+    assert len(npu.compiled) == first
+
+
+@pytest.mark.parametrize("op", [flash_attention, int8_attention])
+@pytest.mark.parametrize("rows", [0, 1, 9])
+def test_after_warmup_no_length_compiles_anything(op, rows):
+    def mask(len_q, len_k):
+        return torch.ones(len_q if rows > 1 else 1, len_k, dtype=torch.bool) if rows else None
+
+    with Counting().active() as npu:
+        ascend_attn.warmup(op, *inputs(9, 9), mask(9, 9), causal=True)
+        warm = len(npu.compiled)
+        for length in (2, 127, 128, 255, 256, 1000, 2048, 5000):
+            op(*inputs(length, length), mask(length, length), causal=True)
+    assert len(npu.compiled) == warm
+
+
+def test_a_config_that_does_not_compile_warns_once_and_steps_down():
+    npu = Counting(lambda source: source.ast.constants["BLOCK_N"] > 64)
+    with npu.active(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (300, 300, 400):
+            flash_attention(*inputs(length, length))
+    [warning] = [w for w in caught if w.category is ConfigWarning]
+    assert "128x256" in str(warning.message)
+    assert "ub overflow" in str(warning.message)
+    assert [(s.ast.constants["BLOCK_M"], s.ast.constants["BLOCK_N"]) for s in npu.compiled] == [
+        (128, 256),
+        (128, 128),
+        (128, 64),
+    ]
+    assert [x.arguments["BLOCK_N"] for x in npu.launches] == [64] * 3
+
+
+def test_the_real_compilers_overflow_steps_down_to_what_fits():
+    npu = Counting(lambda source: not compile_source(source).fits)
+    with npu.active(flash_table(Config(256, 128))), pytest.warns(ConfigWarning):
+        flash_attention(*inputs())
+    assert npu.launches[0].arguments["BLOCK_M"] == 128
+
+
+def test_an_option_of_another_release_is_dropped():
+    table = flash_table(Config(128, 128, options=(("no_such_option", 1),)))
+    with Counting().active(table) as npu, pytest.warns(ConfigWarning, match="no_such_option"):
+        flash_attention(*inputs())
+    assert len(npu.launches) == 1
+
+
+def test_when_nothing_compiles_the_error_says_why():
+    with Counting(lambda source: True).active(), pytest.warns(ConfigWarning):  # noqa: SIM117
+        with pytest.raises(RuntimeError, match=r"(?s)does not compile at 16x16.*ub overflow"):
+            flash_attention(*inputs())
+
+
+def test_a_table_made_during_capture_is_not_kept(monkeypatch):
+    monkeypatch.setattr(masks, "_tables", {})
+    with StandInNpu(B3).active() as npu:
+        npu.driver.is_current_stream_capturing = lambda: True
+        flash_attention(*inputs())
+        assert not masks._tables
+        npu.driver.is_current_stream_capturing = lambda: False
+        flash_attention(*inputs())
+        flash_attention(*inputs())
+    tables = [x.arguments["edges_ptr"] for x in npu.launches]
+    assert tables[0] is not tables[1] and tables[1] is tables[2]
+
+
+SHARED_OPTIONS = {
+    "dtype": ["fp16", "bf16", "fp32"],
+    "len_k": [77, 333, 2048],
+    "mask": [None, "key_mask", "query_mask", "bool_mask", "float_mask"],
+    **{
+        name: [None, name]
+        for name in ("causal", "bottom_right", "window", "large_scale", "bshd", "narrow_v")
+    },
+}
+OPTIONS = {
+    "flash_attention": SHARED_OPTIONS
+    | {"dim": [40, 59, 64, 128, 160, 256, 512]}
+    | {name: [None, name] for name in ("softcap", "alibi", "sinks")},
+    "int8_attention": SHARED_OPTIONS | {"dim": [59, 64, 128, 256], "pv": [None, "float_pv"]},
+}
+
+
+def every_pair(options):
+    """Few choices of all options, in which any two values of any two options meet."""
+
+    def pairs(choice):
+        return set(map(frozenset, itertools.combinations(choice.items(), 2)))
+
+    values = [(name, value) for name in options for value in options[name]]
+    wanted = [{a, b} for a, b in itertools.combinations(values, 2) if a[0] != b[0]]
+    covered = set()
+    for pair in wanted:
+        if frozenset(pair) not in covered:
+            choice = dict(pair)
+            for name in (name for name in options if name not in choice):
+                choice[name] = max(
+                    options[name], key=lambda v: len(pairs(choice | {name: v}) - covered)
+                )
+            covered |= pairs(choice)
+            yield dict(sorted(choice.items()))
+
+
+@pytest.mark.parametrize(
+    ("op", "choice"),
+    [(op, choice) for op, options in OPTIONS.items() for choice in every_pair(options)],
+    ids=lambda x: x if isinstance(x, str) else "-".join(str(v) for v in x.values() if v),
+)
+def test_every_pair_of_options_fits(op, choice):
+    features = tuple(v for k, v in choice.items() if v and k not in ("dtype", "len_k", "dim"))
+    call = Attention(
+        op, choice["dtype"], Size(2, 2, 1, 144, choice["len_k"], choice["dim"]), features
+    )
+    for launch in check.record(StandInNpu(B3), call):
+        assert check.Checked(launch, call, compile_source(launch.source)).faults(Floor()) == []

@@ -1,0 +1,118 @@
+"""demo, doctor and check."""
+
+import dataclasses
+import os
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ascend_attn import activations, cli, workloads
+from ascend_attn.workloads.attention import Attention
+from ascend_attn.workloads.base import Size
+from support.process import python
+
+DOCTOR = "import sys, ascend_attn_doctor as d; sys.exit(d.main())"
+
+
+def errors(text):
+    """The printed errors in percent, by row."""
+    rows = [[float(x) for x in re.findall(r"([\d.]+)%", line)] for line in text.splitlines()]
+    return [row for row in rows if row]
+
+
+def assert_sound(rows):
+    assert all(
+        0 < flash <= plain and 0.1 < int8 < 3 and float_pv < 3
+        for plain, flash, int8, float_pv in rows
+    )
+
+
+@pytest.mark.models
+def test_demo_on_a_model(capsys):
+    assert cli.main(["demo", "--tokens", "40", "--layers", "2"]) == 0
+    said = capsys.readouterr().out
+    assert "SmolLM2" in said
+    assert "layer 29" in said
+    assert len(errors(said)) == 2
+    assert_sound(errors(said))
+
+
+def test_demo_offline_takes_built_in_tensors_unless_a_model_was_named(capsys, monkeypatch):
+    def offline(*_):
+        raise OSError("no network")
+
+    monkeypatch.setattr(activations, "from_model", offline)
+    assert cli.main(["demo", "--tokens", "64"]) == 0
+    said = capsys.readouterr()
+    assert "no network" in said.err
+    assert len(errors(said.out)) == 5
+    assert_sound(errors(said.out))
+    assert cli.main(["demo", "some/model"]) == 2
+
+
+def test_demo_on_a_file(tmp_path, capsys):
+    path = tmp_path / "qkv.safetensors"
+    save_file({name: torch.randn(1, 2, 30, 64) for name in "qkv"}, path)
+    assert cli.main(["demo", str(path), "--causal", "--dtype", "fp16"]) == 0
+    said = capsys.readouterr().out
+    assert "1x2x30x64 causal" in said
+    assert len(errors(said)) == 1
+
+
+@pytest.mark.parametrize(
+    ("tensors", "words"),
+    [
+        (None, "No such file"),
+        ({"query": (1, 1, 4, 8)}, "it holds query; q, k and v are needed"),
+        (dict.fromkeys("qkv", (4, 8)), "it needs 4 axes"),
+    ],
+)
+def test_demo_names_what_is_wrong_with_a_file(tmp_path, capsys, tensors, words):
+    path = tmp_path / "qkv.safetensors"
+    if tensors:
+        save_file({name: torch.randn(shape) for name, shape in tensors.items()}, path)
+    assert cli.main(["demo", str(path)]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_doctor_on_a_sound_install():
+    assert "flash attention is right" in python("-c", DOCTOR, "doctor").stdout
+
+
+def test_doctor_runs_when_torch_cannot_be_imported(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libhccl.so is missing')")
+    (tmp_path / "torch_npu-2.6.0.dist-info").mkdir()
+    (tmp_path / "torch_npu-2.6.0.dist-info/METADATA").write_text("Name: torch_npu\nVersion: 2.6.0")
+    said = python("-c", DOCTOR, "doctor", cwd=tmp_path, status=1).stdout
+    assert "FAIL torch: ImportError: libhccl.so is missing" in said
+    assert "set_env.sh" in said
+    assert "ascend-attn doctor" in python("-c", DOCTOR, "demo", cwd=tmp_path, status=2).stderr
+
+
+def test_doctor_finds_two_tritons_in_one_folder(monkeypatch, capsys):
+    versions = {"triton": "3.6.0", "triton-ascend": "3.2.0"}
+    monkeypatch.setattr("ascend_attn_doctor._installed", versions.get)
+    assert cli.main(["doctor"]) == 1
+    assert "pip uninstall -y triton triton-ascend" in capsys.readouterr().out
+
+
+@dataclasses.dataclass(frozen=True)
+class Faulting(Attention):
+    def error(self, device):
+        os.abort()
+
+
+def test_check_goes_on_after_a_fault_and_reports_it(tmp_path, monkeypatch, capsys):
+    size = Size(1, 1, 1, 5, 9, 64)
+    cases = [Faulting("flash_attention", "bf16", size), Attention("flash_attention", "fp16", size)]
+    monkeypatch.setattr(workloads.suites()["flash_attention"], "cases", lambda: cases)
+    report = tmp_path / "report.md"
+    assert cli.main(["check", "--op", "flash_attention", "--output", str(report)]) == 1
+    text = report.read_text()
+    assert re.search(r"bf16 B1 H1/1 S5x9 D64 *\| FAIL.*the process died", text)
+    assert re.search(r"fp16 B1 H1/1 S5x9 D64 *\| ok", text)
+    assert re.search(r"D128 causal *\| ok.*(SDPA|npu_fusion_attention)", text)
+    assert "torch: 2." in text
+    assert "1 failed" in capsys.readouterr().out

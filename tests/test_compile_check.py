@@ -1,0 +1,173 @@
+"""Each thing that the compile check reads fails on a kernel built to fail it."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import triton.language as tl
+
+from ascend_attn import cli
+from ascend_attn.tiles.entry import kernel
+from ascend_attn.toolchain import check, compiler
+from ascend_attn.toolchain.parts import CHECKED_PARTS, PARTS
+from ascend_attn.toolchain.standin import StandInNpu
+from ascend_attn.tuning import lookup, store
+from ascend_attn.tuning.config import Config, ShapeClass
+from ascend_attn.tuning.store import Entry
+from ascend_attn.workloads.attention import Attention
+from ascend_attn.workloads.base import Floor, Size
+
+pytestmark = pytest.mark.ascend
+B3 = PARTS["Ascend910B3"]
+CAUSAL = ShapeClass("flash_attention", "bf16", 128, "causal", "long")
+
+
+@kernel
+def sample(x_ptr, index_ptr, y_ptr, tasks: tl.int32, SIZE: tl.constexpr, FAULT: tl.constexpr):
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        lanes = task * SIZE + tl.arange(0, SIZE)
+        x = tl.load(x_ptr + (tl.load(index_ptr + lanes) if FAULT == "gather" else lanes))
+        if FAULT == "front end":
+            x = x + tl.full([3], 0.0, tl.float32)
+        tl.store(y_ptr + lanes, tl.exp(x) * 3.0)
+
+
+def compiled_sample(size=1024, fault=None):
+    npu, x = StandInNpu(B3), torch.empty(8)
+    npu.bind(sample, "vector", {}, tasks=99, SIZE=size, FAULT=fault)(x, x.int(), x)
+    return check.compile_launches([(npu.launches[0], None)])[0]
+
+
+def compiled_flash(config=None, features=("causal",), len_k=2125, dim=128):
+    table = config and lookup.Table([Entry("ascend", {}, config)])
+    call = Attention("flash_attention", "bf16", Size(1, 1, 1, 256, len_k, dim), features)
+    return check.compile_launches([(check.record(StandInNpu(B3), call, table)[0], call)])[0]
+
+
+def test_a_plain_vector_kernel_is_counted_exactly():
+    checked = compiled_sample()
+    assert checked.faults(Floor(True, True, True)) == []
+    work = checked.report.listing.per_task
+    assert (work.vector_ops, work.vector_bytes) == (2 * 1024, 2 * 4096)
+    assert 4096 <= checked.report.ub_bytes < compiled_sample(4096).report.ub_bytes <= 192 * 1024
+
+
+def test_overflow():
+    report = compiled_sample(2**16).report
+    assert not report.fits
+    assert "ub overflow" in report.error
+    assert report.ub_bytes > 192 * 1024
+
+
+def test_a_failure_that_is_no_overflow():
+    assert "front end" in compiled_sample(fault="front end").faults()[0]
+
+
+def test_lost_multi_buffering():
+    assert compiled_sample(2**15).faults(Floor(multibuffered=True)) == [
+        "multi-buffering was dropped"
+    ]
+
+
+def test_a_scalar_loop():
+    assert compiled_sample(fault="gather").faults() == ["a scalar loop over a tile"]
+
+
+def test_a_single_scalar_load_is_no_scalar_loop():
+    assert compiled_flash(features=("alibi", "sinks")).report.listing.scalar_loops == 0
+
+
+def test_an_idle_vector_core():
+    config = Config(32, 64, options=(("enable_auto_bind_sub_block", False),))
+    assert compiled_flash(config).faults(Floor(both_vector_cores=True)) == ["one vector core idles"]
+
+
+def test_lost_pipelining():
+    config = Config(32, 64, options=(("set_workspace_multibuffer", 1),))
+    assert compiled_flash(config).faults(Floor(pipelined=True)) == [
+        "cube and vector work do not overlap"
+    ]
+
+
+def test_small_tiles():
+    assert compiled_flash(Config(64, 128)).faults() == ["tiles under 128x128"]
+
+
+def test_extra_passes_over_the_scores_are_counted():
+    plain = compiled_flash(Config(128, 128)).vector_ops_per_score
+    assert plain == 8  # Six passes over the scores and two over an accumulator as large.
+    assert compiled_flash(Config(128, 128), ("causal", "large_scale")).vector_ops_per_score == 9
+
+
+@pytest.mark.parametrize(
+    ("features", "len_k", "most"), [((), 2048, 6), ((), 2125, 7), (("causal",), 2125, 7)]
+)
+def test_flash_at_head_size_128_meets_its_target(features, len_k, most):
+    checked = compiled_flash(None, features, len_k)
+    assert checked.faults(Floor(True, True, True, block_m=128, block_n=256)) == []
+    assert checked.vector_ops_per_score <= most
+    assert checked.report.listing.per_trip.cube_flops == {"half": 4 * 128 * 256 * 128}
+
+
+@pytest.mark.parametrize("len_k", [77, 333])
+def test_no_masked_load_feeds_a_dot(len_k, tmp_path, monkeypatch):
+    """The compiler would shrink that dot, and the columns past the tail would be stale."""
+    listings = []
+    read = compiler.read_listing
+    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "read_listing", lambda text: listings.append(text) or read(text))
+    compiled_flash(len_k=len_k)
+    [listing] = listings
+    assert "set_l1" not in listing
+    dots = [
+        line.split("(")[1].split(", ") for line in listing.splitlines() if "call @mma_tile" in line
+    ]
+    assert len(dots) == 2
+    assert all(size.startswith("%c") for operands in dots for size in operands[3:6])
+
+
+def test_results_are_cached_and_a_damaged_cache_is_redone(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
+    report = compiled_sample().report
+    [path] = tmp_path.rglob("*.json")
+    path.write_text("{")
+    assert compiled_sample().report == report
+    monkeypatch.setattr(compiler, "compiler_path", lambda: shutil.which("false"))
+    assert compiled_sample().report == report
+    assert compiled_sample(512).report.error == "bishengir-compile ended with status 1"
+
+
+def check_file(path, config, *flags):
+    store.write(path, [Entry.exactly("ascend", CAUSAL, config)])
+    return cli.main(["compile-check", "--configs", str(path), *flags])
+
+
+def test_the_command_prints_json_for_every_checked_part(tmp_path, capsys):
+    assert check_file(tmp_path / "good.json", Config(128, 256), "--json") == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["target"] for row in rows] == list(CHECKED_PARTS)
+    assert 0 < rows[0]["ub_bytes"] <= 192 * 1024
+    expected = {
+        "kernel": "flash_forward",
+        "op": "flash_attention",
+        "dtype": "bf16",
+        "head_dim": 128,
+        "causal": True,
+        "block_m": 128,
+        "block_n": 256,
+        "fits": True,
+        "vector_cores": 2,
+        "pipelined": True,
+        "scalar_loops": 0,
+        "vector_ops_per_score": 7,
+    }
+    assert all(row.items() >= expected.items() for row in rows)
+
+
+def test_the_command_fails_on_a_config_that_overflows(tmp_path, capsys):
+    assert check_file(tmp_path / "bad.json", Config(256, 128), "--target", "Ascend910B3") == 1
+    said = capsys.readouterr()
+    assert "| flash_forward" in said.out
+    assert "FAILED Ascend910B3 flash_forward" in said.err
+    assert "ub overflow" in said.err

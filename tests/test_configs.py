@@ -1,0 +1,158 @@
+"""Config files and their lookup."""
+
+import json
+import multiprocessing
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from ascend_attn.devices.ascend import ascend_target
+from ascend_attn.devices.cuda import cuda_target
+from ascend_attn.launchers.flash import FLASH
+from ascend_attn.tuning import lookup, store
+from ascend_attn.tuning.config import TUNABLES, Config, ShapeClass
+from ascend_attn.tuning.store import ConfigError, Entry
+
+VERSION_1 = Path(__file__).parent / "data" / "configs_v1.json"
+"""A file as users stored it. It never changes, and every release has to read it whole."""
+B3, B1 = ascend_target("Ascend910B3", 20, 40), ascend_target("Ascend910B1", 24, 48)
+CAUSAL = ShapeClass("flash_attention", "bf16", 128, "causal", "long")
+TUNED = Config(64, 128, options=(("tile_mix_vector_loop", 4), ("multibuffer", False)))
+
+
+@pytest.fixture
+def user_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    lookup.installed.cache_clear()
+    yield lookup.user_file()
+    lookup.installed.cache_clear()
+
+
+def test_version_1_opens_whole_and_survives_a_rewrite(tmp_path):
+    first, second, _ = entries = store.read(VERSION_1)
+    assert (first.config, first.source, first.note) == (TUNED, "modelled", "für später")
+    assert second.config == Config(32, 128, bypass=True, descriptors=True)
+    store.write(tmp_path / "copy.json", entries)
+    assert store.read(tmp_path / "copy.json") == entries
+
+
+def test_the_users_file_then_the_shipped_one_then_a_safe_default(user_file):
+    store.save(user_file, store.read(VERSION_1)[0])
+    table = lookup.installed()
+    assert table.lookup(B3, CAUSAL) == TUNED
+    assert table.lookup(B1, CAUSAL) == Config(128, 256)
+    for change in ({"dtype": "fp16"}, {"head_dim": 64}, {"mask": "key"}, {"length": "medium"}):
+        other = CAUSAL._replace(**change)
+        assert table.lookup(B3, other) == lookup.shipped().lookup(B3, other) != TUNED
+    assert lookup.Table([]).lookup(B3, CAUSAL) == Config(16, 16)
+
+
+def test_a_file_named_in_the_environment_has_to_exist(user_file, monkeypatch):
+    assert lookup.installed().entries == lookup.shipped().entries
+    lookup.installed.cache_clear()
+    monkeypatch.setenv("ASCEND_ATTN_CONFIGS", "/no/such/file.json")
+    with pytest.raises(ConfigError, match=r"/no/such/file\.json cannot be read"):
+        lookup.installed()
+
+
+@pytest.mark.parametrize(
+    "target", [B3, cuda_target(80, 108), cuda_target(90, 132)], ids=lambda t: t.name
+)
+def test_every_shape_class_has_a_shipped_config(target):
+    for tunable in TUNABLES.values():
+        for shape in tunable.shapes():
+            assert any(entry.matches(target, shape) for entry in lookup.shipped().entries), shape
+
+
+def test_no_shipped_ascend_config_claims_a_measurement():
+    assert all(
+        e.source != "measured"
+        for e in lookup.shipped().entries
+        if e.device.lower().startswith("ascend")
+    )
+
+
+def test_buckets():
+    classes = [
+        FLASH.shape(torch.float16, d, "none", n) for d, n in ((64, 255), (65, 256), (512, 2048))
+    ]
+    assert [(c.head_dim, c.length) for c in classes] == [
+        (64, "short"),
+        (128, "medium"),
+        (512, "long"),
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-8"])
+def test_a_byte_order_mark_or_crlf_changes_nothing(tmp_path, encoding):
+    path = tmp_path / "configs.json"
+    path.write_bytes(VERSION_1.read_text("utf-8").replace("\n", "\r\n").encode(encoding))
+    assert store.read(path) == store.read(VERSION_1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"version": 1', '"version": 2', '"version" is 2; this release reads 1'),
+        ('"version": 1,', "", '"version" is null'),
+        ('"entries"', '"entires"', 'unknown key "entires"'),
+        ('"block_m": 64', '"block_m": 60', 'entry 1: "block_m" is 60; accepted: 16, 32'),
+        ('"block_m": 64', '"block_m": "64"', 'entry 1: "block_m" is "64"'),
+        ('"block_m": 64', '"blockm": 64', 'entry 1 has the unknown key "blockm"'),
+        ('"block_m": 64', '"block_m": 64, "block_m": 32', '"block_m" appears twice'),
+        (', "block_n": 16', "", 'entry 3 lacks the key "block_n"'),
+        ('"bypass": true', '"bypass": 1', 'entry 2: "bypass" is 1'),
+        ('"bypass": true', '"block_n": 64', 'entry 2: "block_n" is 64; accepted: 128'),
+        ('"bypass": true', '"bypass": True', "not valid JSON.*line 5.*bypass"),
+        ('"int8_attention"', '"int8"', 'entry 2: "op" is "int8"'),
+        ('"causal"]', '"casual"]', 'entry 1: "mask" is'),
+        ('"cuda"', '"H100"', 'entry 2: "device" is "H100"'),
+        (": false}", ": [1]}", 'entry 1: "options" is'),
+    ],
+)
+def test_a_broken_file_is_named_with_its_key_and_is_not_overwritten(tmp_path, old, new, words):
+    path = tmp_path / "mine.json"
+    text = VERSION_1.read_text("utf-8").replace(old, new)
+    path.write_text(text, "utf-8")
+    with pytest.raises(ConfigError, match=rf"mine\.json.*{words}"):
+        store.save(path, Entry.exactly("ascend", CAUSAL, TUNED))
+    assert path.read_text("utf-8") == text
+
+
+def test_saving_replaces_the_same_class_and_keeps_the_rest(tmp_path):
+    path = tmp_path / "configs.json"
+    path.write_bytes(VERSION_1.read_bytes())
+    for size in (16, 32):
+        store.save(path, Entry.exactly("Ascend910B3", CAUSAL, Config(size, size), "measured"))
+    newest, *rest = store.read(path)
+    assert (newest.config, rest) == (Config(32, 32), store.read(VERSION_1))
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "configs.json"
+    path.write_bytes(VERSION_1.read_bytes())
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    with pytest.raises(OSError, match="Bad file"):
+        store.write(path, [])
+    assert [p.read_bytes() for p in tmp_path.iterdir()] == [VERSION_1.read_bytes()]
+
+
+def save_many(path, rank):
+    for shape in list(FLASH.shapes())[rank:40:4]:
+        store.save(path, Entry.exactly("ascend", shape, TUNED))
+        json.loads(path.read_bytes())
+
+
+@pytest.mark.filterwarnings("ignore:This process.*is multi-threaded")
+def test_several_ranks_write_at_once(tmp_path):
+    path = tmp_path / "new" / "configs.json"
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=save_many, args=(path, rank)) for rank in range(4)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 4
+    assert len(store.read(path)) == 40

@@ -1,0 +1,141 @@
+"""What is particular to int8 attention."""
+
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+
+from ascend_attn import (
+    activations,
+    int8_attention,
+    int8_attention_prequantized,
+    quantize_kv,
+    reference,
+)
+from support.attention import DEVICE, DTYPES, assert_same_bits, check_int8, qkv, randn
+
+both_modes = pytest.mark.parametrize("pv", ["int8", "float"])
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("rows", [0, 1, 1000], ids=["no mask", "key mask", "dense mask"])
+def test_gaussian_error(dim, rows):
+    mask = randn(rows, 1000) > -1 if rows else None
+    check_int8(*qkv(1000, 1000, dim, dtype=torch.bfloat16), mask)
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_dtypes(pv, dtype):
+    check_int8(*qkv(70, 300, dtype=dtype), pv=pv, causal=True)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_float_pv_is_more_accurate(backend, dim):
+    check_int8(*qkv(70, 300, dim), pv="float", tolerance=0.012)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    "index", [1, 2, 3, 4], ids=["common key", "outlier channel", "sink", "V outliers"]
+)
+def test_hard_inputs(dim, index):
+    call = activations.synthetic(500, dim, heads=1)[index].arguments(DEVICE, torch.float16)
+    check_int8(**call, tolerance=0.03)
+
+
+@both_modes
+@pytest.mark.parametrize("zero", [0, 1, 2], ids=list("qkv"))
+def test_an_all_zero_input(backend, pv, zero):
+    inputs = qkv(20, 200)
+    inputs[zero].zero_()
+    check_int8(*inputs, pv=pv)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_the_size_of_v_does_not_matter(size):
+    q, k, v = qkv(20, 300, dtype=torch.bfloat16)
+    check_int8(q, k, v * size)
+
+
+def test_tiles_that_fade_do_not_overflow_the_accumulator(backend):
+    bias = -torch.arange(1000.0, device=DEVICE) // 128 * 30
+    check_int8(*qkv(20, 1000), bias)
+
+
+@both_modes
+@pytest.mark.parametrize("junk", [math.nan, 6e4])
+@pytest.mark.parametrize("as_float", [False, True])
+def test_removed_keys_enter_no_scale_or_mean(backend, pv, junk, as_float):
+    q, k, v = qkv(20, 300, batch=2)
+    kept = randn(2, 1, 1, 300) > -0.5
+    mask = kept.float().log() if as_float else kept
+    want, _ = check_int8(q, k, v, mask, pv=pv)
+    k, v = (x.masked_fill(~kept.mT, junk) for x in (k, v))
+    assert_same_bits(int8_attention(q, k, v, mask, pv=pv), want)
+
+
+def test_a_key_that_one_head_of_a_group_keeps_is_not_removed():
+    check_int8(*qkv(20, 200, heads=4, kv_heads=2), randn(1, 4, 1, 200) > 0)
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "align": "bottom_right"},
+        {"scale": -0.088, "window": (50, 3)},
+        {"layout": "BSHD"},
+    ],
+    ids=str,
+)
+def test_prequantized_has_the_same_bits_for_any_query(pv, options):
+    layout = options.get("layout", "BHSD")
+    arrange = (lambda x: x.transpose(1, 2)) if layout == "BSHD" else (lambda x: x)
+    _, k, v = map(arrange, qkv(1, 200, 80, dim_v=40))
+    kv = quantize_kv(k, v, pv=pv, layout=layout)
+    for heads, len_q in ((1, 130), (2, 3)):
+        q = arrange(randn(1, heads, len_q, 80, dtype=k.dtype))
+        want = int8_attention(q, k, v, pv=pv, return_lse=True, **options)
+        assert_same_bits(int8_attention_prequantized(q, kv, return_lse=True, **options), want)
+
+
+def test_the_key_mask_of_quantize_kv_stays_in_force(backend):
+    q, k, v = qkv(20, 200, batch=2, heads=2, kv_heads=1)
+    kept = randn(2, 1, 1, 200) > 0
+    want = int8_attention(q, k, v, kept)
+    for kv in (quantize_kv(k, v, kept), quantize_kv(k, v, kept[:, 0, 0])):
+        assert_same_bits(int8_attention_prequantized(q, kv), want)
+        assert_same_bits(int8_attention_prequantized(q, kv, kept), want)
+    dense = randn(20, 200) > 0
+    exact, _ = reference.attention(q, k, v, kept & dense)
+    assert reference.relative_error(int8_attention_prequantized(q, kv, dense), exact) < 0.017
+
+
+@both_modes
+def test_quantized_kv_keeps_no_input_alive(pv):
+    q, k, v = (x.clone() for x in qkv(3, 128))
+    kv, want = quantize_kv(k, v, pv=pv), int8_attention(q, k, v, pv=pv)
+    storages = [weakref.ref(x.zero_().untyped_storage()) for x in (k, v)]
+    del k, v
+    gc.collect()
+    assert [storage() for storage in storages] == [None, None]
+    assert_same_bits(int8_attention_prequantized(q, kv), want)
+
+
+def test_prequantized_with_no_keys():
+    q, k, v = qkv(3, 0)
+    assert not int8_attention_prequantized(q, quantize_kv(k, v)).any()
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize("tokens", [128, pytest.param(1024, marks=pytest.mark.slow)])
+def test_every_layer_of_a_real_model(name, tokens):
+    for layer in activations.from_model(name, tokens):
+        call = layer.arguments(DEVICE, torch.float16)
+        error = reference.relative_error(int8_attention(**call), reference.attention(**call)[0])
+        assert error < 0.03, layer.name

@@ -1,0 +1,68 @@
+"""Compiling for GPUs that are not there."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from ascend_attn import devices, workloads
+from ascend_attn.devices.cuda import cuda_target
+from ascend_attn.workloads.attention import Attention
+from ascend_attn.workloads.base import Size
+from support.cross_compile import CrossCompiler, key_loop
+
+pytestmark = pytest.mark.upstream
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+def build(workload, capability, **changes):
+    device = CrossCompiler(dataclasses.replace(cuda_target(capability, 108), **changes))
+    with devices.using(device):
+        workload.prepare(torch.device("cpu"), values=False)()
+    return device.kernels
+
+
+def test_the_conversions_are_on_below_sm_89():
+    assert [cuda_target(c, 1).to_float for c in (80, 86, 89, 90)] == ["magic"] * 2 + ["native"] * 2
+    assert [cuda_target(c, 1).to_int for c in (80, 86, 89, 90)] == [
+        "magic",
+        "magic",
+        "native",
+        "magic",
+    ]
+
+
+def test_no_conversion_instruction_is_left_in_the_loop_on_sm_80():
+    def conversions(**changes):
+        call = Attention("int8_attention", "bf16", Size(1, 1, 1, 512, 512, 64))
+        loop = key_loop(build(call, 80, **changes)["int8_forward"])
+        return {
+            kind: sum(n for name, n in loop.items() if name.startswith(kind))
+            for kind in ("I2F", "F2I")
+        }
+
+    assert conversions() == {"I2F": 0, "F2I": 0}
+    assert min(conversions(to_float="native", to_int="native").values()) >= 64
+
+
+def _classes():
+    """Each op at each dtype width and head size, with its lightest and its heaviest mask."""
+    for suite in workloads.suites().values():
+        axes = suite.tunable.axes
+        for shape in suite.tunable.shapes():
+            outer = shape.mask in (axes["mask"][0], axes["mask"][-1])
+            if (
+                outer
+                and shape.length == axes["length"][-1]
+                and (shape.dtype != "fp16" or "bf16" not in axes["dtype"])
+            ):
+                yield shape
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89])
+@pytest.mark.parametrize("shape", _classes(), ids=str)
+def test_the_shipped_configs_fit(shape, capability):
+    for workload in workloads.suites()[shape.op].variants(shape):
+        for name, compiled in build(workload, capability).items():
+            assert compiled.metadata.shared <= SHARED_BYTES[capability], name

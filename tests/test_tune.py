@@ -1,0 +1,139 @@
+"""The search for configs, and the worker processes that shield it."""
+
+import dataclasses
+import os
+import time
+
+import pytest
+import torch
+
+from ascend_attn import cli, devices
+from ascend_attn.autotune import trials
+from ascend_attn.autotune.search import Journal, Search
+from ascend_attn.autotune.trials import Trial
+from ascend_attn.isolation import Outcome, Refusal, Workers
+from ascend_attn.tuning import store
+from ascend_attn.tuning.config import Config
+from ascend_attn.workloads.attention import Attention
+from ascend_attn.workloads.base import Size
+from support.attention import DEVICE
+
+CALL = Attention("flash_attention", "bf16", Size(1, 1, 1, 40, 300, 128), ("causal",))
+
+
+def test_workers_outlive_a_hang_a_crash_and_a_fault():
+    with Workers(1, timeout_s=3) as workers:
+        first = workers.call(os.getpid).value
+        assert workers.call(time.sleep, 600).error == "no result after 3 s"
+        with pytest.raises(ProcessLookupError):
+            os.kill(first, 0)
+        assert "died with status" in workers.call(os._exit, 7).error
+        assert workers.call(int, "x").error.startswith("ValueError: invalid literal")
+        assert workers.call(int, "7") == Outcome(7)
+
+
+class Scripted:
+    """Workers that pass all but the widest tiles, at one time a config, until they are stopped."""
+
+    def __init__(self, budget=None):
+        self.calls, self.budget = [], budget
+
+    def call(self, function, trial):
+        if len(self.calls) == self.budget:
+            raise KeyboardInterrupt
+        self.calls.append((function.__name__, trial.config))
+        if trial.config.block_m == 128 and trial.config.block_n == 128:
+            return Outcome(error="wrong output")
+        seconds = (
+            1 / (trial.config.block_m * trial.config.block_n) / (1 + len(trial.config.options))
+        )
+        return Outcome(None if function is trials.verify else trials.Score(seconds))
+
+    def map(self, function, items):
+        return ((item, self.call(function, item)) for item in items)
+
+
+def search(workers):
+    lines = []
+    [(_, scores)] = Search(None, workers, Journal("run"), lines.append).run([CALL])
+    return scores, lines
+
+
+def test_only_checked_candidates_are_timed_and_a_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
+    whole = Scripted()
+    scores, lines = search(whole)
+    timed = [config for step, config in whole.calls if step == "measure"]
+    assert set(timed) == set(scores)
+    assert all(whole.calls.index(("verify", c)) < whole.calls.index(("measure", c)) for c in timed)
+    assert (128, 128) not in {(c.block_m, c.block_n) for c in timed}
+    assert len(lines) == len(whole.calls)
+    assert any("dropped: wrong output" in line for line in lines)
+
+    Journal("run").discard()
+    before, after = Scripted(budget=3), Scripted()
+    with pytest.raises(KeyboardInterrupt):
+        search(before)
+    assert search(after)[0] == scores
+    assert before.calls + after.calls == whole.calls
+
+
+@pytest.mark.parametrize("spoil", [lambda out: out * 1.1, lambda out: out * torch.nan])
+def test_a_wrong_output_is_dropped(monkeypatch, spoil):
+    trial = Trial(CALL, Config(64, 64))
+    trials.verify(trial)
+    right = Attention.function.fget(CALL)
+    monkeypatch.setattr(Attention, "function", staticmethod(lambda *a, **k: spoil(right(*a, **k))))
+    with pytest.raises(Refusal, match="wrong output"):
+        trials.verify(trial)
+
+
+def test_a_long_call_is_checked_on_its_first_and_last_rows(monkeypatch):
+    monkeypatch.setattr("ascend_attn.workloads.attention._CHECKED_SCORES", 3000)
+    features = ("causal", "bottom_right", "bshd", "alibi", "bool_mask")
+    call = dataclasses.replace(CALL, size=Size(2, 2, 1, 40, 300, 64), features=features)
+    assert 0 < call.error(DEVICE) <= 1
+
+
+@pytest.mark.ascend
+def test_tuning_for_a_named_model_saves_a_modelled_winner(tmp_path, capsys, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    transformers.LlamaConfig(
+        hidden_size=512, num_attention_heads=4, num_key_value_heads=2
+    ).save_pretrained(tmp_path)
+    output = tmp_path / "configs.json"
+    flags = (
+        f"--tokens 4096 --mask causal --target Ascend910B3 --jobs 1 --also fp16 --output {output}"
+    )
+    assert cli.main(["tune", "--model", str(tmp_path), *flags.split()]) == 0
+    [entry] = store.read(output)
+    assert (entry.device, entry.source, entry.config) == (
+        "Ascend910B3",
+        "modelled",
+        Config(128, 256),
+    )
+    assert entry.selectors["dtype"] == ("fp16", "bf16")
+    assert "H4/2 S4096x4096 D128" in entry.note
+    assert "model 1/" in capsys.readouterr().err
+
+
+@pytest.mark.accelerator
+def test_tuning_on_a_device_saves_a_measured_winner(tmp_path):
+    output = tmp_path / "configs.json"
+    flags = f"--shape 1,2,300,128 --mask none --op int8_attention --jobs 2 --output {output}"
+    assert cli.main(["tune", *flags.split()]) == 0
+    [entry] = store.read(output)
+    assert (entry.device, entry.source) == (devices.of(DEVICE).target.name, "measured")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--shape 1,2,300,64 --mask casual", "--mask is casual; accepted: none, causal"),
+        ("--shape 1,2,300,64 --tokens 5", "--tokens goes with --model"),
+        ("--all --also fp8", "--also is fp8"),
+    ],
+)
+def test_bad_flags(flags, words, capsys):
+    assert cli.main(["tune", *flags.split()]) == 2
+    assert words in capsys.readouterr().err

@@ -1,0 +1,79 @@
+"""The row ops and the merge against this device's copy bandwidth, and against PyTorch."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ascend_attn import devices, merge_attention, quantize_absmax
+from ascend_attn.cli.common import table
+from ascend_attn.timing import device_name, median_seconds
+from ascend_attn.tuning.config import DTYPES
+from ascend_attn.workloads.merge import merge_by_definition
+from ascend_attn.workloads.rows import Rows
+
+VALUES = 2**27
+WIDTHS = (3, 8, 128, 1000, 4096, 4099, 8192, 16384, 32768, 131072, 2**20)
+PRODUCTS = ((128, 128), (256, 1024), (512, 768), (2048, 128), (2048, 1024))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    name = parser.parse_args().dtype
+    device, dtype = devices.best(), DTYPES[name]
+    if device.type == "cpu":
+        parser.error("this needs an NPU or a GPU")
+
+    def seconds(call: Callable[[], Any]) -> float:
+        return median_seconds(call, device, budget_s=0.01)
+
+    def checked(work: Rows) -> tuple[float, float]:
+        """Our time and PyTorch's, once our result is known to be right."""
+        if not (error := work.error(device)) <= 1:
+            raise SystemExit(f"{work}: {error:.3g} times the allowed error")
+        return seconds(work.prepare(device)), seconds(work.peer(device)[1])
+
+    x = torch.randn(VALUES, device=device, dtype=dtype)
+    copy = torch.empty_like(x)
+    bandwidth = 2 * x.nbytes / seconds(lambda: copy.copy_(x))
+    print(f"{device_name(device)}, {name}: a copy moves {bandwidth / 1e9:.0f} GB/s\n")
+
+    def cell(least_bytes: int, ours: float, theirs: float) -> str:
+        return f"{least_bytes / ours / bandwidth:.0%} ({theirs / ours:.1f}x)"
+
+    def line(rows: int, width: int) -> list[str]:
+        floats, bytes_ = 2 * width * dtype.itemsize, width * (dtype.itemsize + 1) + 4
+        return [f"{rows} x {width}"] + [
+            cell(
+                rows * (bytes_ if kind == "absmax" else floats),
+                *checked(Rows(kind, name, rows, width)),
+            )
+            for kind in ("softmax", "l2", "sum", "absmax")
+        ]
+
+    print("Share of the copy bandwidth, counting one read and one write (speed against PyTorch)\n")
+    lines = [line(VALUES // width, width) for width in WIDTHS] + [line(1, 2**20)]
+    print(table(["rows x width", "softmax", "l2", "sum", "absmax"], lines))
+
+    blocks = seconds(lambda: quantize_absmax(x.view(-1, 4096), 128))
+    moved = x.nbytes + VALUES + VALUES // 128 * 4
+    print(f"\nabsmax in blocks of 128: {moved / blocks / bandwidth:.0%}")
+    outs, lses = x.view(2, 1, 32, -1, 128), torch.randn(2, 1, 32, VALUES // 8192, device=device)
+    times = [seconds(lambda f=f: f(outs, lses)) for f in (merge_attention, merge_by_definition)]  # type: ignore[misc]
+    moved = (outs.nbytes + lses.nbytes) * 3 // 2
+    print(f"merge of 2 parts, {math.prod(lses.shape[1:])} rows of 128: {cell(moved, *times)}\n")
+
+    lines = []
+    for width, depth in PRODUCTS:
+        work = Rows("l2", name, VALUES // 2 // max(width, depth), width, depth)
+        ours, theirs = checked(work)
+        sizes = f"{work.rows} x {width} x {depth}"
+        lines.append([sizes, f"{ours * 1e6:.0f}", f"{theirs * 1e6:.0f}", f"{theirs / ours:.2f}x"])
+    print(table(["M x N x K", "fused l2, us", "linear + normalize, us", "speed"], lines))
+
+
+if __name__ == "__main__":
+    main()

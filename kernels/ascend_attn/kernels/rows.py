@@ -1,0 +1,222 @@
+"""The row ops: softmax, normalisation and absmax quantisation of a [rows, width] matrix.
+
+Rows that fit a tile take one pass. A longer row is dealt out tile by tile into `parts`, so that a
+few rows still fill the cores: one kernel measures each part, and the next writes it.
+
+`stride` and `width` arrive in multiples of UNIT. `scale_ptr` is for "absmax" only.
+"""
+
+import triton
+import triton.language as tl
+
+from ascend_attn.tiles.convert import round_to_int8
+from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.memory import load_rows, store_per_row
+from ascend_attn.tiles.quantize import quantize_rows
+from ascend_attn.tiles.rows import (
+    add_tile,
+    divide,
+    load_tile,
+    no_values,
+    normalize,
+    rebase,
+    store_tile,
+    terms_of,
+    top_of,
+    total_of,
+)
+from ascend_attn.tiles.softmax import NEG_INF, larger
+
+
+@kernel
+def whole_rows(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    stride: tl.int64,
+    tasks: tl.int32,
+    rows: tl.int32,
+    width: tl.int32,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    UNIT: tl.constexpr,
+    FLAT: tl.constexpr,
+    STAGES: tl.constexpr,
+    TO_INT: tl.constexpr,
+) -> None:
+    """A task is ROWS rows."""
+    stride, width = stride * UNIT, width * UNIT
+    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), num_stages=STAGES):
+        row = task * ROWS
+        x = load_tile(x_ptr, row, 0, stride, rows, width, ROWS, COLS, FLAT, KIND)
+        if KIND == "absmax":
+            out, scale = quantize_rows(x, TO_INT)
+            store_per_row(scale_ptr, scale, 0, row, rows)
+        elif FLAT:
+            # Ascend pads the last axis to 32 bytes, so narrow rows are worked on as columns.
+            out = tl.trans(normalize(tl.trans(x), 0, KIND))
+        else:
+            out = normalize(x, 1, KIND)
+        store_tile(out_ptr, out, row, 0, rows, width, FLAT)
+
+
+@kernel
+def measure_parts(
+    x_ptr: tl.tensor,
+    tops_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    stride: tl.int64,
+    tasks: tl.int32,
+    rows: tl.int32,
+    width: tl.int32,
+    parts: tl.int32,
+    KIND: tl.constexpr,
+    COLS: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    """A task is one part of a row. Softmax reads it twice: for its top, and then for its total."""
+    stride, width = stride * UNIT, width * UNIT
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, start, step = task // parts, task % parts * COLS, parts * COLS
+        top, total = no_values(1, 1)
+        for col in range(start, width, step):
+            x = load_tile(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
+            if KIND == "softmax" or KIND == "absmax":
+                top = larger(top, top_of(x, 1, KIND))
+            else:
+                top, total = add_tile(x, top, total, KIND)
+        if KIND == "softmax":
+            for col in range(start, width, step):
+                x = load_tile(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
+                total += total_of(terms_of(x, top, KIND), 1, KIND)
+        store_tile(tops_ptr, top, task, 0, tasks, 1, True)
+        store_tile(totals_ptr, total, task, 0, tasks, 1, True)
+
+
+@kernel
+def write_parts(
+    x_ptr: tl.tensor,
+    tops_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    stride: tl.int64,
+    tasks: tl.int32,
+    rows: tl.int32,
+    width: tl.int32,
+    parts: tl.int32,
+    KIND: tl.constexpr,
+    COLS: tl.constexpr,
+    UNIT: tl.constexpr,
+    PARTS: tl.constexpr,
+    TO_INT: tl.constexpr,
+) -> None:
+    """A task is one part of a row, which first adds up the measures of all the row's parts."""
+    stride, width = stride * UNIT, width * UNIT
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, start, step = task // parts, task % parts * COLS, parts * COLS
+        index, used = row * parts + tl.arange(0, PARTS), tl.arange(0, PARTS) < parts
+        tops = tl.load(tops_ptr + index, used, NEG_INF)
+        totals = tl.load(totals_ptr + index, used, 0.0)
+        top = tl.reduce(tops, 0, larger)
+        total = tl.sum(rebase(totals, tops, top, KIND))
+        if KIND == "absmax":
+            if start == 0:
+                scale = tl.full([1, 1], top, tl.float32) / 127.0
+                store_tile(scale_ptr, scale, row, 0, rows, 1, True)
+        for col in range(start, width, step):
+            x = load_tile(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
+            if KIND == "absmax":
+                out = round_to_int8(x, 127.0 / top, 0, TO_INT)
+            else:
+                out = divide(terms_of(x, top, KIND), total, KIND)
+            store_tile(out_ptr, out, row, col, rows, width, False)
+
+
+@triton.jit
+def _product(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    x_s: tl.tensor,
+    weight_s: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """An [M, N] tile of `x @ weight.T`. The strides are in multiples of 16."""
+    acc = tl.full([M, N], 0.0, tl.float32)
+    for k in range(0, depth, K):
+        x = load_rows(x_ptr + k, 0, 0, row, 0, 0, x_s, rows, M, K, K, 16)
+        weight = load_rows(weight_ptr + k, 0, 0, col, 0, 0, weight_s, 0, N, K, K, 16, "whole")
+        acc = tl.dot(x, tl.trans(weight), acc, input_precision="ieee")
+    return acc
+
+
+@kernel
+def normalize_product(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    x_s: tl.int64,
+    weight_s: tl.int64,
+    tasks: tl.int32,
+    rows: tl.int32,
+    width: tl.int32,
+    depth: tl.int32,
+    KIND: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    UNIT: tl.constexpr,
+    FITS: tl.constexpr,
+) -> None:
+    """A task is BLOCK_M rows of `x @ weight.T`, which never reaches memory before it is normalised.
+
+    Rows wider than a tile are computed twice. The weight is padded with zeros to whole tiles.
+    """
+    width = width * UNIT
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row = task * BLOCK_M
+        if FITS:
+            y = _product(
+                x_ptr, weight_ptr, row, 0, x_s, weight_s, rows, depth, BLOCK_M, BLOCK_N, BLOCK_K
+            )
+            store_tile(out_ptr, normalize(y, 1, KIND), row, 0, rows, width, False)
+        else:
+            top, total = no_values(BLOCK_M, 1)
+            for col in range(0, width, BLOCK_N):
+                y = _product(
+                    x_ptr,
+                    weight_ptr,
+                    row,
+                    col,
+                    x_s,
+                    weight_s,
+                    rows,
+                    depth,
+                    BLOCK_M,
+                    BLOCK_N,
+                    BLOCK_K,
+                )
+                top, total = add_tile(y, top, total, KIND)
+            for col in range(0, width, BLOCK_N):
+                y = _product(
+                    x_ptr,
+                    weight_ptr,
+                    row,
+                    col,
+                    x_s,
+                    weight_s,
+                    rows,
+                    depth,
+                    BLOCK_M,
+                    BLOCK_N,
+                    BLOCK_K,
+                )
+                out = divide(terms_of(y, top, KIND), total, KIND)
+                store_tile(out_ptr, out, row, col, rows, width, False)

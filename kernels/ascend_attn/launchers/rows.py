@@ -1,0 +1,246 @@
+"""Launching the row ops."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from ascend_attn.devices import Device, Run, Target
+from ascend_attn.kernels.rows import measure_parts, normalize_product, whole_rows, write_parts
+from ascend_attn.launchers.plan import Tuned, planned
+from ascend_attn.launchers.problem import check_choice, check_like
+from ascend_attn.launchers.strides import has_dense_rows, live_strides, round_up
+from ascend_attn.tuning.config import DTYPES, SMALLEST_TILE, Config, Tunable
+
+LARGEST = 2**30
+NARROW = 31
+"""The widest rows that Ascend reads as one long row. From here, even int8 fills its 32 bytes."""
+_PARTS = 64  # A long row is dealt into this many parts at most, whatever the core count.
+_TILES_A_PART = 4
+
+
+def _row_op(name: str) -> Tunable:
+    """`head_dim` is the width. A tile of `block_n` values is whole rows, or a piece of one."""
+    return Tunable(
+        name,
+        block_m=(1,),
+        block_n=(512, 1024, 2048, 4096, 8192, 16384, 32768),
+        head_dims=(NARROW, 4096, 8192, 16384, 32768, LARGEST),
+        masks=("none",),
+        lengths=(("any", 0),),
+    )
+
+
+SOFTMAX, NORMALIZE, ABSMAX = map(_row_op, ("softmax", "normalize_rows", "quantize_absmax"))
+TUNABLE_OF_KIND = {"softmax": SOFTMAX, "l2": NORMALIZE, "sum": NORMALIZE, "absmax": ABSMAX}
+PRODUCT = Tunable(
+    "normalize_product",
+    block_m=(16, 32, 64, 128),
+    block_n=(16, 32, 64, 128, 256, 512),
+    head_dims=(128, 256, 512, LARGEST),
+    masks=("none",),
+    lengths=(("any", 0),),
+)
+
+
+def _check_matrix(name: str, x: Tensor) -> None:
+    if x.dim() == 0:
+        raise ValueError(f"{name} has no axes; accepted: one or more, of which the last is a row")
+    for size in (math.prod(x.shape[:-1]), x.shape[-1]):
+        if isinstance(size, int) and size > LARGEST:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; accepted: up to 2^30 rows of up to 2^30 values"
+            )
+
+
+def _check_input(x: Tensor) -> None:
+    check_like("x", x, x.device, *DTYPES.values())
+    _check_matrix("x", x)
+
+
+def softmax_output(x: Tensor) -> Tensor:
+    """Check the arguments and allocate the result, as the two functions below do."""
+    _check_input(x)
+    return x.new_empty(x.shape)
+
+
+def normalize_output(x: Tensor, weight: Tensor | None = None, *, kind: str = "l2") -> Tensor:
+    check_choice("kind", kind, "l2", "sum")
+    _check_input(x)
+    if weight is None:
+        return x.new_empty(x.shape)
+    check_like("weight", weight, x.device, x.dtype)
+    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}; with x of {tuple(x.shape)} it must be "
+            f"[N, {x.shape[-1]}]"
+        )
+    _check_matrix("weight", weight)
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def absmax_outputs(x: Tensor, *, block: int | None = None) -> tuple[Tensor, Tensor]:
+    _check_input(x)
+    if block is not None and block < 1:
+        raise ValueError(f"block is {block}; accepted: a positive integer, or None for whole rows")
+    blocks = () if block is None else ((x.shape[-1] + block - 1) // block,)
+    scale = x.new_empty((*x.shape[:-1], *blocks), dtype=torch.float32)
+    if isinstance(scale.numel(), int) and scale.numel() > LARGEST:
+        raise ValueError(f"block is {block}, which makes {scale.numel()} blocks; accepted: 2^30")
+    return x.new_empty(x.shape, dtype=torch.int8), scale
+
+
+def _matrix(x: Tensor, width: int) -> Tensor:
+    """`x` as dense rows of `width` at one stride, copied only if it is not that already."""
+    x = x.reshape(-1, width)
+    return x if has_dense_rows(x) else x.contiguous()
+
+
+def _unit(target: Target, *sizes: int) -> int:
+    """The alignment to promise: NVIDIA widens its accesses by it, and Ascend has no use for it."""
+    return 1 if target.is_ascend else math.gcd(16, *sizes)
+
+
+def _tile_width(target: Target, width: int) -> int:
+    """One of a few sizes, so that a new width seldom compiles anything."""
+    power = triton.next_power_of_2(width)
+    return round_up(width, max(power // 8, 32)) if target.any_width else power
+
+
+@planned
+def _each_row(device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str) -> Run:
+    """Of a `_matrix`, into dense results."""
+    target, (rows, width), stride = device.target, x.shape, live_strides(x)[0]
+    unit = _unit(target, width, stride)
+    shared = {
+        "stride": stride // unit,
+        "rows": rows,
+        "width": width // unit,
+        "KIND": kind,
+        "UNIT": unit,
+    }
+
+    def in_one_pass(config: Config) -> Run:
+        flat = target.any_width and width <= NARROW and x.is_contiguous()
+        cols = width if flat else _tile_width(target, width)
+        least = 32 // out.element_size() if target.is_ascend else 1  # The compiler pads to this.
+        height = config.block_n // max(triton.next_power_of_2(cols), least)
+        return device.bind(
+            whole_rows,
+            "vector",
+            dict(config.options),
+            **shared,
+            tasks=triton.cdiv(rows, height),
+            ROWS=height,
+            COLS=cols,
+            FLAT=flat,
+            STAGES=dict(config.options).get("num_stages", 1),
+            TO_INT=target.to_int,
+        )
+
+    def in_parts(config: Config) -> Run:
+        options = dict(config.options)
+        parts = min(triton.cdiv(width, config.block_n * _TILES_A_PART), _PARTS)
+        walk = shared | {"tasks": rows * parts, "parts": parts, "COLS": config.block_n}
+        measure = device.bind(measure_parts, "vector", options, **walk)
+        write = device.bind(
+            write_parts, "vector", options, **walk, PARTS=_PARTS, TO_INT=target.to_int
+        )
+
+        def run(x: Tensor, out: Tensor, scale: Tensor | None) -> None:
+            measures = [x.new_empty((rows, parts), dtype=torch.float32) for _ in range(2)]
+            measure(x, *measures)
+            write(x, *measures, out, scale)
+
+        return run
+
+    return Tuned(
+        device,
+        TUNABLE_OF_KIND[kind].shape(x.dtype, width),
+        lambda config: (in_one_pass if width <= config.block_n else in_parts)(config),
+    )
+
+
+def _dot_size(size: int) -> int:
+    return max(int(triton.next_power_of_2(size)), SMALLEST_TILE)
+
+
+def _operand(x: Tensor, rows: int, depth: int) -> Tensor:
+    """`x` padded with zeros to [rows, depth], with its stride a multiple of 16."""
+    if x.shape == (rows, depth) and live_strides(x)[0] % 16 == 0:
+        return x
+    return F.pad(x, (0, depth - x.shape[1], 0, rows - x.shape[0])).contiguous()
+
+
+@planned
+def _each_product_row(device: Device, x: Tensor, weight: Tensor, out: Tensor, *, kind: str) -> Run:
+    """Only the rows of `x` are masked: Ascend shrinks a dot to what was loaded of an operand."""
+    (rows, depth), width = x.shape, weight.shape[0]
+    unit = _unit(device.target, width)
+    deepest = (256 if device.target.is_ascend else 128) // x.element_size()
+    if depth % SMALLEST_TILE:
+        depth = round_up(depth, min(_dot_size(depth), deepest))
+
+    def stride(operand: Tensor, rows: int) -> int:
+        like = torch.empty_strided(operand.shape, operand.stride(), device="meta")
+        return live_strides(_operand(like, rows, depth))[0] // 16
+
+    def bind(config: Config) -> Callable[..., object]:
+        block_n = min(config.block_n, _dot_size(width))
+        padded = round_up(width, block_n)
+        launch = device.bind(
+            normalize_product,
+            "cube",
+            dict(config.options),
+            x_s=stride(x, rows),
+            weight_s=stride(weight, padded),
+            tasks=triton.cdiv(rows, config.block_m),
+            rows=rows,
+            width=width // unit,
+            depth=depth,
+            KIND=kind,
+            BLOCK_M=config.block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=math.gcd(depth, deepest),
+            UNIT=unit,
+            FITS=width <= block_n,
+        )
+        return lambda x, weight, out: launch(
+            _operand(x, rows, depth), _operand(weight, padded, depth), out
+        )
+
+    return Tuned(device, PRODUCT.shape(x.dtype, width), bind)
+
+
+def softmax(x: Tensor) -> Tensor:
+    out = softmax_output(x)
+    if x.numel():
+        _each_row(_matrix(x, x.shape[-1]), out, None, kind="softmax")
+    return out
+
+
+def normalize_rows(x: Tensor, weight: Tensor | None = None, *, kind: str = "l2") -> Tensor:
+    out, width = normalize_output(x, weight, kind=kind), x.shape[-1]
+    if not (x.numel() and out.numel()):
+        out.zero_()
+    elif weight is None:
+        _each_row(_matrix(x, width), out, None, kind=kind)
+    else:
+        _each_product_row(_matrix(x, width), _matrix(weight, width), out, kind=kind)
+    return out
+
+
+def quantize_absmax(x: Tensor, *, block: int | None = None) -> tuple[Tensor, Tensor]:
+    (out, scale), width = absmax_outputs(x, block=block), x.shape[-1]
+    if not x.numel():
+        return out, scale.zero_()
+    block = min(block or width, width)
+    if width % block:
+        padded, scale = quantize_absmax(F.pad(x, (0, -width % block)), block=block)
+        out.copy_(padded[..., :width])
+    else:
+        _each_row(_matrix(x, block), out, scale, kind="absmax")
+    return out, scale

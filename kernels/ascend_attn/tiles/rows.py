@@ -1,0 +1,148 @@
+"""The steps of a row op. KIND is "softmax", "l2", "sum" or "absmax".
+
+A row's `top` is what its values are measured against, so that nothing overflows. Its `total` is
+the sum of those measured terms. Both keep the reduced axis, with size 1.
+"""
+
+import triton
+import triton.language as tl
+
+from ascend_attn.tiles.quantize import TINY
+from ascend_attn.tiles.softmax import NEG_INF, larger
+
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+_HUGE = tl.constexpr(1e30)  # From TINY up to this, 1 / top is a normal float.
+
+
+@triton.jit
+def _locate(
+    ptr: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    FLAT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    corner = ptr + (row * tl.cast(stride, tl.int64) + col)
+    if FLAT:
+        index = tl.arange(0, ROWS * COLS)
+        ptrs, valid = corner + index, index < tl.minimum(rows - row, ROWS) * COLS
+    else:
+        down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+        ptrs = corner + down * tl.cast(stride, tl.int64) + across
+        valid = (down < rows - row) & (across < width - col)
+    return ptrs, valid
+
+
+@triton.jit
+def load_tile(
+    ptr: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    FLAT: tl.constexpr,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """An fp32 tile of a [rows, width] matrix, padded with what KIND ignores.
+
+    FLAT reads adjacent rows of exactly COLS values as one long row, in a single transfer.
+    """
+    ptrs, valid = _locate(ptr, row, col, stride, rows, width, ROWS, COLS, FLAT)
+    tile = tl.load(ptrs, valid, NEG_INF if KIND == "softmax" else 0.0).to(tl.float32)
+    return tl.reshape(tile, (ROWS, COLS)) if FLAT else tile
+
+
+@triton.jit
+def store_tile(
+    ptr: tl.tensor,
+    tile: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    FLAT: tl.constexpr,
+) -> None:
+    """Store the part of a tile that lies inside a dense [rows, width] matrix."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLS: tl.constexpr = tile.shape[1]
+    ptrs, valid = _locate(ptr, row, col, width, rows, width, ROWS, COLS, FLAT)
+    if FLAT:
+        tile = tl.reshape(tile, (ROWS * COLS,))
+    tl.store(ptrs, tile.to(ptr.dtype.element_ty), valid)
+
+
+@triton.jit
+def no_values(ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A top below any other, and a total of nothing."""
+    return tl.full([ROWS, COLS], _LOWEST, tl.float32), tl.full([ROWS, COLS], 0.0, tl.float32)
+
+
+@triton.jit
+def top_of(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """Always finite for finite or -inf values, and positive unless KIND is "softmax"."""
+    if KIND == "sum":
+        top = tl.full([1, 1], 1.0, tl.float32)
+    elif KIND == "softmax":
+        top = larger(tl.reduce(x, AXIS, larger, keep_dims=True), _LOWEST)
+    else:
+        top = larger(tl.reduce(tl.abs(x), AXIS, larger, keep_dims=True), TINY)
+        if KIND == "l2":
+            top = tl.minimum(top, _HUGE, propagate_nan=tl.PropagateNan.ALL)
+    return top
+
+
+@triton.jit
+def terms_of(x: tl.tensor, top: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The result, but for one factor a row."""
+    if KIND == "softmax":
+        x = tl.exp(x - top)
+    elif KIND == "l2":
+        x *= 1.0 / top
+    return x
+
+
+@triton.jit
+def total_of(terms: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    return tl.sum(terms * terms if KIND == "l2" else terms, AXIS, keep_dims=True)
+
+
+@triton.jit
+def rebase(total: tl.tensor, top: tl.tensor, new_top: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """A total that was measured against `top`, as measured against a larger one."""
+    if KIND == "softmax":
+        total *= tl.exp(top - new_top)
+    elif KIND == "l2":
+        ratio = larger(top, 0.0) / new_top
+        total *= ratio * ratio
+    return total
+
+
+@triton.jit
+def add_tile(
+    x: tl.tensor, top: tl.tensor, total: tl.tensor, KIND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The top and total of some rows, once they have taken in more columns."""
+    new_top = larger(top, top_of(x, 1, KIND))
+    added = total_of(terms_of(x, new_top, KIND), 1, KIND)
+    return new_top, rebase(total, top, new_top, KIND) + added
+
+
+@triton.jit
+def divide(terms: tl.tensor, total: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The result. A row whose total is zero gives zeros."""
+    size = tl.sqrt(total) if KIND == "l2" else total
+    return terms * tl.where(size == 0, 0.0, 1.0 / size)
+
+
+@triton.jit
+def normalize(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """All the steps, on whole rows."""
+    terms = terms_of(x, top_of(x, AXIS, KIND), KIND)
+    return divide(terms, total_of(terms, AXIS, KIND), KIND)

@@ -1,1 +1,187 @@
 """Attention over KV caches."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ascend_attn.api.arguments import (
+    Window,
+    check_tensors,
+    geometry,
+    is_integer,
+    number,
+    refuse,
+    typed,
+)
+from ascend_attn.ops import serving as ops
+
+__all__ = ["append_kv", "mla_attention", "paged_attention"]
+
+
+def _options(causal: Any, scale: Any, window: Any, softcap: Any, num_splits: Any) -> dict[str, Any]:
+    options = geometry(False, "top_left", scale, window, "BHSD")
+    if causal is not True:
+        options["causal"] = typed("causal", causal, bool)
+    if softcap is not None:
+        options["softcap"] = number("softcap", softcap)
+    if num_splits is not None:
+        if not is_integer(num_splits):
+            raise refuse("num_splits", num_splits, "an integer or None")
+        options["num_splits"] = num_splits
+    return options
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    causal: bool = True,
+    num_splits: int | None = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention of each request's latest tokens over its keys in a cache.
+
+    A request's last query sits at its last key. No index is read on the host, so a page that does
+    not exist counts as masked keys, and a length stops at the request's capacity.
+
+    Args:
+        q: [B, Sq, Hq, D], or [tokens, Hq, D] with `cu_seqlens_q`; fp16, bf16 or fp32.
+        k_cache: [pages, page_size, Hkv, D], or [B, S, Hkv, D] with no table; like q, or int8.
+        v_cache: The same, with Dv channels.
+        cache_seqlens: [B] keys of each request, the new tokens included; int32 or int64.
+        block_table: [B, pages a request]. The page size must be a multiple of 16.
+        cu_seqlens_q: [B + 1]; request b has the queries from entry b up to entry b + 1.
+        k_scale: For an int8 cache: fp32 [Hkv, D] per channel, or `k_cache.shape[:-1]` per token.
+        v_scale: The same, for `v_cache`.
+        causal: Whether a query sees only the keys up to its position.
+        num_splits: Into how many parts, 1 to 256, the keys are cut; by default chosen by shape.
+        scale, window, softcap, alibi_slopes, sinks: As in `flash_attention`.
+        return_lse: Whether to return the log-sum-exp too, as fp32 [B, Hq, Sq] or [Hq, tokens].
+
+    Returns:
+        The output, shaped like q with Dv channels, or (output, lse).
+    """
+    tensors = {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "cache_seqlens": cache_seqlens,
+        "block_table": block_table,
+        "cu_seqlens_q": cu_seqlens_q,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+    }
+    check_tensors(4, **tensors)
+    options = _options(causal, scale, window, softcap, num_splits)
+    typed("return_lse", return_lse, bool)
+    out, lse = ops.paged_attention(*tensors.values(), **options)
+    return (out, lse.contiguous()) if return_lse else out
+
+
+def mla_attention(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    scale: float,
+    cu_seqlens_q: Tensor | None = None,
+    causal: bool = True,
+    num_splits: int | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    p_format: Literal["fp8_e4m3", "hif8"] | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Multi-head latent attention: all heads share one latent, which is both key and value.
+
+    A score is `scale * (q_nope . latent + q_rope . rope)`. The rest is as in `paged_attention`.
+
+    Args:
+        q_nope: [B, Sq, H, L] or [tokens, H, L], with the key projection absorbed; L up to 512.
+        q_rope: The same, with R channels; R up to 128.
+        latent_cache: [pages, page_size, L], or [B, S, L] with no table. A head axis of 1 may stay.
+        rope_cache: The same, with R channels.
+        scale: Required, since it follows from the head size before absorption.
+        p_format: Rounds P to this 8-bit format for the second dot; the row sum is not rounded.
+
+    Returns:
+        The output, shaped like `q_nope`, or (output, lse).
+    """
+    tensors = {
+        "q_nope": q_nope,
+        "q_rope": q_rope,
+        "latent_cache": latent_cache,
+        "rope_cache": rope_cache,
+        "cache_seqlens": cache_seqlens,
+        "block_table": block_table,
+        "cu_seqlens_q": cu_seqlens_q,
+        "sinks": sinks,
+    }
+    check_tensors(5, **tensors)
+    if scale is None:
+        raise refuse("scale", scale, "a number, such as 192 ** -0.5")
+    options = _options(causal, scale, window, softcap, num_splits)
+    if p_format is not None:
+        options["p_format"] = typed("p_format", p_format, str)
+    typed("return_lse", return_lse, bool)
+    out, lse = ops.mla_attention(*tensors.values(), **options)
+    return (out, lse.contiguous()) if return_lse else out
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """Write new keys and values into their caches, in place, and quantise them if those are int8.
+
+    Args:
+        k: [tokens, Hkv, D] or [B, S, Hkv, D]; or MLA's latent, with no head axis if its cache has none.
+        v: The same, with Dv channels; or MLA's rotary keys.
+        k_cache: [pages, page_size, Hkv, D], like k or int8.
+        v_cache: The same, with Dv channels.
+        slots: [tokens] or [B, S]; `page * page_size + offset`. One out of range writes nothing.
+        k_scale: For an int8 cache: fp32 [Hkv, D], read; or `k_cache.shape[:-1]`, written.
+        v_scale: The same, for `v_cache`.
+    """
+    tensors = {
+        "k": k,
+        "v": v,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "slots": slots,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+    }
+    check_tensors(5, **tensors)
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.requires_grad:
+                raise ValueError(
+                    f"{name} requires a gradient, but append_kv has no backward pass; call it "
+                    "under torch.no_grad(), or detach its inputs"
+                )
+    ops.append_kv(*tensors.values())

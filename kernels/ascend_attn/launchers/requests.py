@@ -1,0 +1,164 @@
+"""Checking a batch of requests against a cache. Sizes may be symbolic, as in `problem`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_attn.launchers.cache import INDEX_DTYPES, Cache, check_cache, check_shape, with_heads
+from ascend_attn.launchers.problem import (
+    Keys,
+    Problem,
+    check_choice,
+    check_like,
+    check_problem,
+    check_score_options,
+)
+from ascend_attn.tiles.formats import P_FORMATS
+from ascend_attn.tuning.config import DTYPES
+
+PAGE_MULTIPLE = 16
+MOST_SPLITS = 256
+_MOST_KEYS = 2**29  # Positions are int32, and the kernel adds up to three of them.
+_LARGEST_ROPE = 128
+
+
+class Requests(NamedTuple):
+    """A checked call. A ragged batch is one row of `problem`, whose key length is the capacity."""
+
+    problem: Problem
+    cache: Cache
+    count: int
+    ragged: bool
+    dim_rope: int = 0
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """The axes of the output before its last."""
+        problem = self.problem
+        return (*(() if self.ragged else (problem.keys.batch,)), problem.len_q, problem.heads)
+
+    def empty_outputs(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and an LSE whose memory is in the output's order."""
+        lse = like.new_empty(self.rows, dtype=torch.float32)
+        return like.new_empty((*self.rows, self.cache.dim_v)), lse.mT
+
+
+def _check_requests(
+    name: str,
+    q: Tensor,
+    cache: Cache,
+    lengths: Tensor,
+    table: Tensor | None,
+    starts: Tensor | None,
+    slopes: Tensor | None,
+    sinks: Tensor | None,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    softcap: float | None = None,
+    num_splits: int | None = None,
+) -> Requests:
+    indices = {"cache_seqlens": lengths, "block_table": table, "cu_seqlens_q": starts}
+    for label, tensor in indices.items():
+        if tensor is not None:
+            check_like(label, tensor, q.device, *INDEX_DTYPES)
+    if starts is None:
+        check_shape(name, q, "without cu_seqlens_q, [B, Sq, H, D]", None, None, None, cache.dim)
+        check_shape("cache_seqlens", lengths, "[B]", q.shape[0])
+    else:
+        check_shape(name, q, "with cu_seqlens_q, [tokens, H, D]", None, None, cache.dim)
+        check_shape("cache_seqlens", lengths, "[B]", None)
+        check_shape("cu_seqlens_q", starts, "[B + 1]", lengths.shape[0] + 1)
+        q = q[None]
+    count, capacity = lengths.shape[0], cache.page_size
+    if table is None and cache.pages != count:
+        raise ValueError(
+            f"the cache has {cache.pages} rows and cache_seqlens {count}; without a block_table "
+            "they must be equal"
+        )
+    if table is not None:
+        check_shape("block_table", table, "[B, pages a request]", count, None)
+        if cache.page_size % PAGE_MULTIPLE != 0:
+            raise ValueError(
+                f"the cache has page size {cache.page_size}; accepted: a multiple of {PAGE_MULTIPLE}"
+            )
+        capacity = capacity * table.shape[1]
+    longest = (capacity, q.shape[1])
+    if any(isinstance(n, int) and n > _MOST_KEYS for n in longest):
+        raise ValueError(f"a request has room for {longest} keys and queries; accepted: up to 2^29")
+    if num_splits is not None and not 1 <= num_splits <= MOST_SPLITS:
+        raise ValueError(
+            f"num_splits is {num_splits}; accepted: 1 to {MOST_SPLITS}, or None to have it chosen"
+        )
+
+    keys = Keys(q.shape[0], cache.heads, capacity, cache.dim, cache.dim_v, q.dtype, q.device)
+    problem = check_problem(
+        q,
+        keys,
+        None,
+        causal=causal,
+        scale=scale,
+        window_left=window_left,
+        window_right=window_right,
+        layout="BSHD",
+    )
+    check_score_options(problem._replace(keys=keys._replace(batch=count)), softcap, slopes, sinks)
+    return Requests(problem, cache, count, starts is not None)
+
+
+def check_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **options: Any,
+) -> Requests:
+    check_like("q", q, q.device, *DTYPES.values())
+    cache = check_cache(q, k_cache, v_cache, k_scale, v_scale)
+    indices = cache_seqlens, block_table, cu_seqlens_q
+    return _check_requests("q", q, cache, *indices, alibi_slopes, sinks, **options)
+
+
+def check_mla(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    p_format: str | None = None,
+    **options: Any,
+) -> Requests:
+    check_like("q_nope", q_nope, q_nope.device, *DTYPES.values())
+    check_like("q_rope", q_rope, q_nope.device, q_nope.dtype)
+    caches = {"latent_cache": latent_cache, "rope_cache": rope_cache}
+    for name, tensor in caches.items():
+        check_like(name, tensor, q_nope.device, q_nope.dtype)
+        if tensor.dim() != 3:
+            axes = "[pages, page_size, D] or [pages, page_size, 1, D]"
+            check_shape(name, tensor, axes, None, None, 1, None)
+    latent, rope = with_heads(latent_cache), with_heads(rope_cache)
+    cache = check_cache(q_nope, latent, rope, None, None, ("latent_cache", "rope_cache"))
+    if cache.dim_v > _LARGEST_ROPE:
+        raise ValueError(f"rope_cache has size {cache.dim_v}; accepted: 1 to {_LARGEST_ROPE}")
+    if p_format is not None:
+        check_choice("p_format", p_format, *P_FORMATS)
+    indices = cache_seqlens, block_table, cu_seqlens_q
+    requests = _check_requests(
+        "q_nope", q_nope, cache._replace(dim_v=cache.dim), *indices, None, sinks, **options
+    )
+    axes = "[*q_nope.shape[:-1], rope_cache.shape[-1]]"
+    check_shape("q_rope", q_rope, axes, *q_nope.shape[:-1], cache.dim_v)
+    return requests._replace(dim_rope=cache.dim_v)

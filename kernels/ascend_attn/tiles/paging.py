@@ -1,0 +1,96 @@
+"""Finding a request's keys in a paged cache, and joining the pages of a tile.
+
+NVIDIA gathers a whole tile, with an address for each key. On Ascend a gather is a scalar loop, and
+joining pages of K costs a vector core and the pipelining. So there a tile is cut into pieces that
+each lie in one page, every piece loads as a block and has its own dot, and the scores are joined.
+"""
+
+import triton
+import triton.language as tl
+
+from ascend_attn.tiles.schedule import clamp
+
+try:
+    import triton.language.extra.cann.extension as _ascend
+except ImportError:  # Triton-Ascend 3.2.0 has the slices in the core language.
+    _ascend = tl
+
+
+@triton.jit
+def find_keys(
+    table_ptr: tl.tensor,
+    request: tl.tensor,
+    pages: tl.tensor,
+    col: tl.tensor,
+    low: tl.tensor,
+    end: tl.tensor,
+    lanes: tl.tensor,
+    PAGE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """(page, row, count): key `col + i` is at `row + i` of `page`, and is read if `i < count`.
+
+    `lanes` holds each i. The results are scalars if the keys lie in one page, and else like `lanes`.
+    Keys in a page that does not exist, that ends before `low` or from `end` on are not read, and
+    their page is still one of the cache's. Without a table, each request has one page of its own.
+    """
+    KEYS: tl.constexpr = lanes.shape[0]
+    count = clamp(end - col, 0, KEYS)
+    if table_ptr is None:
+        page, row = request, col
+    else:
+        key = col if PAGE // KEYS * KEYS == PAGE else col + lanes
+        index = clamp(key, 0, end - 1) // PAGE
+        page = tl.load(table_ptr + index)
+        row = col - key // PAGE * PAGE
+        exists = (page >= 0) & (page < pages)
+        if low is not None:
+            exists = exists & (index * PAGE + PAGE > low)
+        count = tl.where(exists, count, 0)
+        page = clamp(page, 0, pages - 1).to(tl.int32)
+    return page, row, count
+
+
+@triton.jit
+def load_scales(
+    ptr: tl.tensor,
+    page: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    stride_b: tl.tensor,
+    stride_h: tl.tensor,
+    stride_s: tl.tensor,
+    count: tl.tensor,
+    lanes: tl.tensor,
+) -> tl.tensor:
+    """The scales of the keys that `find_keys` found, and 0 for those that are not read."""
+    corner = ptr + (page * stride_b + head * stride_h + row * stride_s)
+    return tl.load(corner + lanes * stride_s, mask=lanes < count, other=0.0)
+
+
+@triton.jit
+def put_columns(tile: tl.tensor, piece: tl.tensor, START: tl.constexpr) -> tl.tensor:
+    """A tile or a vector with `piece` in its columns from START."""
+    if piece.shape[-1] == tile.shape[-1]:
+        tile = piece
+    elif len(tile.shape) == 1:  # As a tile of one row, it would cost a vector core.
+        tile = _ascend.insert_slice(tile, piece, [START], piece.shape, [1])
+    else:
+        tile = _ascend.insert_slice(tile, piece, [0, START], piece.shape, [1, 1])
+    return tile
+
+
+@triton.jit
+def take_columns(tile: tl.tensor, START: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    """COLS columns of `tile` from START."""
+    if tile.shape[1] > COLS:
+        tile = _ascend.extract_slice(tile, [0, START], [tile.shape[0], COLS], [1, 1])
+    return tile
+
+
+@triton.jit
+def split_tiles(
+    tiles: tl.tensor, split: tl.tensor, splits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first of the tiles that fall to `split`, and their count, which may be 0."""
+    each, spare = tiles // splits, tiles % splits
+    return split * each + tl.minimum(split, spare), each + (split < spare).to(tl.int32)

@@ -56,7 +56,7 @@ def layer_errors(layer: Layer, device: torch.device) -> dict[str, float]:
 
 
 def summary(name: str, layers: list[dict[str, float]]) -> list[str | None]:
-    """Mean and worst error of each kernel, and of ours as a share of its rival's on the same layer."""
+    """Mean and worst error of each kernel, and of ours as a share of its rival's."""
 
     def spread(values: list[float], style: str) -> str:
         both = (statistics.mean(values), max(values))[: len(values)]

@@ -34,10 +34,10 @@ def _single(rows: Rows) -> str:
     base = kernels["flash SDPA"]
 
     def cell(row: dict[str, Any] | None) -> str | None:
-        return (
-            row
-            and f"{row['tflops']:.0f}, {base[_label(row)]['ms'] / row['ms']:.2f}x, {row['error']:.2%}"
-        )
+        if row is None:
+            return None
+        speed = base[_label(row)]["ms"] / row["ms"]
+        return f"{row['tflops']:.0f}, {speed:.2f}x, {row['error']:.2%}"
 
     body = [
         [name, *(cell(results.get(label)) for label in base)] for name, results in kernels.items()

@@ -45,6 +45,15 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The short pass is what depends on the versions of torch and Triton, and a sample."""
+    for index, item in enumerate(items):
+        sensitive = item.path.stem in ("test_ops", "test_interpreter", "test_nvidia_builds")
+        if sensitive or index % 12 == 0:
+            item.add_marker("short")
+
+
 def _missing_for_ascend(needs_mlir):
     try:
         compiler_path()

@@ -99,7 +99,8 @@ def refuse_gradients(op: Any) -> None:
                 return never.to(x[1]).expand(x[0])
             return x and [gradient(item) for item in x]
 
-        return tuple(gradient(x) for x in ctx.inputs)
+        # `inputs` has the defaults filled in, which the caller may have left out.
+        return tuple(gradient(x) for x in ctx.inputs[: len(ctx.needs_input_grad)])
 
     torch.library.register_autograd(op.name(), backward, setup_context=remember, lib=library)
 

@@ -8,9 +8,16 @@ import torch
 import ascend_attn
 
 GEOMETRY = "causal=False, align='top_left', scale=None, window=None"
+PACKED = (
+    "q, k, v, cu_seqlens_q, cu_seqlens_k, *, max_seqlen_q=None, max_seqlen_k=None, "
+    "seqused_q=None, seqused_k=None"
+)
 SIGNATURES = {
     "flash_attention": f"(q, k, v, attn_mask=None, *, {GEOMETRY}, softcap=None, alibi_slopes=None, "
-    "sinks=None, layout='BHSD', return_lse=False)",
+    "sinks=None, dropout_p=0.0, p_format=None, layout='BHSD', return_lse=False)",
+    "flash_attention_varlen": f"({PACKED}, {GEOMETRY}, softcap=None, alibi_slopes=None, "
+    "sinks=None, dropout_p=0.0, p_format=None, return_lse=False)",
+    "int8_attention_varlen": f"({PACKED}, {GEOMETRY}, pv='int8', return_lse=False)",
     "int8_attention": f"(q, k, v, attn_mask=None, *, {GEOMETRY}, pv='int8', layout='BHSD', "
     "return_lse=False)",
     "quantize_kv": "(k, v, key_mask=None, *, pv='int8', layout='BHSD')",
@@ -22,9 +29,31 @@ OP_GEOMETRY = (
     'bool causal=False, str align="top_left", SymInt offset=0, float? scale=None, '
     'SymInt? window_left=None, SymInt? window_right=None, str layout="BHSD"'
 )
+OP_PACKED = (
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+    "Tensor? seqused_q=None, Tensor? seqused_k=None"
+)
+OP_PACKED_GEOMETRY = (
+    'SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None, bool causal=False, '
+    'str align="top_left", SymInt offset=0, float? scale=None, SymInt? window_left=None, '
+    "SymInt? window_right=None"
+)
+OP_EXTRAS = "Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? seed=None"
+OP_SCORES = "float? softcap=None, float dropout_p=0."
+OP_FLASH = (
+    f"Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, {OP_EXTRAS}, *, {OP_GEOMETRY}, "
+    f"{OP_SCORES}"
+)
+OP_FLASH_VARLEN = f"{OP_PACKED}, {OP_EXTRAS}, *, {OP_PACKED_GEOMETRY}, {OP_SCORES}"
+OP_RESULTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse"
 SCHEMAS = {
-    "flash_attention": "(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, "
-    f"Tensor? alibi_slopes=None, Tensor? sinks=None, *, {OP_GEOMETRY}, float? softcap=None) "
+    "flash_attention": f"({OP_FLASH}, str? p_format=None) -> (Tensor, Tensor)",
+    "flash_attention_backward": f"({OP_RESULTS}, {OP_FLASH}, bool mask_gradient=False) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "flash_attention_varlen": f"({OP_FLASH_VARLEN}, str? p_format=None) -> (Tensor, Tensor)",
+    "flash_attention_varlen_backward": f"({OP_RESULTS}, {OP_FLASH_VARLEN}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "int8_attention_varlen": f'({OP_PACKED}, *, {OP_PACKED_GEOMETRY}, str pv="int8") '
     "-> (Tensor, Tensor)",
     "int8_attention": f"(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, *, {OP_GEOMETRY}, "
     'str pv="int8") -> (Tensor, Tensor)',

@@ -1,6 +1,9 @@
 """Attention from its definition, in plain PyTorch. For checking; no op calls it."""
 
+import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +22,8 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: Tensor | None = None,
     layout: str = "BHSD",
     dtype: torch.dtype = torch.float64,
 ) -> tuple[Tensor, Tensor]:
@@ -56,9 +61,71 @@ def attention(
         sink[:] = sinks.to(where)[:, None, None]
     scores = torch.cat([scores, sink], -1)
     empty = (scores == -math.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)  # Or the gradients of an empty row would be NaN.
     weights = scores.softmax(-1).masked_fill(empty, 0)[..., :-1]
+    if seed is not None:
+        keep = keep_mask(seed.to(where), dropout_p, weights.shape)
+        weights = weights * keep * (0 if dropout_p == 1 else 1 / (1 - dropout_p))
     out = _matmul(weights.to(dtype), v)
-    return (out.transpose(1, 2) if layout == "BSHD" else out), scores.logsumexp(-1)
+    # Unlike `logsumexp`, this has the right gradient in a row that is all `finfo.min`.
+    top = scores.detach().amax(-1, keepdim=True)
+    lse = ((scores - top).exp().sum(-1, keepdim=True).log() + top).masked_fill(empty, -math.inf)
+    return (out.transpose(1, 2) if layout == "BSHD" else out), lse[..., 0]
+
+
+def token_ranges(cu_seqlens: Tensor, seqused: Tensor | None = None) -> list[slice]:
+    """The tokens of each packed sequence."""
+    pairs = list(itertools.pairwise(cu_seqlens.tolist()))
+    used = [end - start for start, end in pairs] if seqused is None else seqused.tolist()
+    return [slice(start, min(start + n, end)) for (start, end), n in zip(pairs, used, strict=True)]
+
+
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    seed: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`attention` on each packed sequence in turn. Any other token is a row with no keys."""
+    nothing = q.nan_to_num()[None], k[None, :0], v[None, :0]
+    out, lse = (x[0].clone() for x in attention(*nothing, layout="BSHD", **options))
+    ranges = token_ranges(cu_seqlens_q, seqused_q), token_ranges(cu_seqlens_k, seqused_k)
+    for b, (rows, keys) in enumerate(zip(*ranges, strict=True)):
+        if alibi_slopes is not None:
+            options["alibi_slopes"] = alibi_slopes[b] if alibi_slopes.dim() == 2 else alibi_slopes
+        if seed is not None:  # The generator adds a head's number to each word.
+            options["seed"] = seed.long() + b * q.shape[1]
+        part = attention(q[None, rows], k[None, keys], v[None, keys], layout="BSHD", **options)
+        out[rows], lse[:, rows] = part[0][0], part[1][0]
+    return out, lse
+
+
+def keep_mask(seed: Tensor, dropout_p: float, shape: Sequence[int]) -> Tensor:
+    """The [B, H, Sq, Sk] weights that dropout keeps."""
+    batch, heads, len_q, len_k = shape
+    word = 2**32 - 1
+
+    def mix(x: Tensor) -> Tensor:
+        x = x & word
+        x = (x ^ x >> 16) * 0x7FEB352D & word
+        x = (x ^ x >> 15) * 0x846CA68B & word
+        return x ^ x >> 16
+
+    def codes(words: Tensor, length: int) -> Tensor:
+        head = torch.arange(batch * heads, device=seed.device).view(batch, heads, 1)
+        index = torch.arange(length, device=seed.device)
+        return mix(index * (mix(words[0] + head) | 1) + mix(words[1] + head)) | 1
+
+    product = codes(seed[:2].long(), len_q)[..., None] * codes(seed[2:].long(), len_k)[:, :, None]
+    signed = (product + 2**31 & word) - 2**31
+    return signed.float() > torch.tensor(round((dropout_p - 0.5) * 2**32)).float()
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -1,11 +1,42 @@
 """Flash attention."""
 
-from typing import Any
+import numbers
+from typing import Any, Literal
 
 from torch import Tensor
 
-from ascend_attn.api.arguments import Align, Layout, Window, check_tensors, geometry, number, typed
+from ascend_attn.api.arguments import (
+    Align,
+    Layout,
+    Window,
+    check_tensors,
+    geometry,
+    number,
+    refuse,
+    typed,
+)
+from ascend_attn.launchers.dropout import draw_seed
 from ascend_attn.ops import flash as ops
+
+PFormat = Literal["fp8_e4m3", "hif8"]
+
+
+def add_weight_options(
+    options: dict[str, Any], q: Tensor, softcap: Any, dropout_p: Any, p_format: Any
+) -> Tensor | None:
+    """Add the ops' keywords that are not at their defaults, and return dropout's seed."""
+    if softcap is not None:
+        options["softcap"] = number("softcap", softcap)
+    if p_format is not None:
+        options["p_format"] = typed("p_format", p_format, str)
+    if type(dropout_p) is not float:
+        if isinstance(dropout_p, bool) or not isinstance(dropout_p, numbers.Real):
+            raise refuse("dropout_p", dropout_p, "a number from 0 to 1")
+        dropout_p = float(dropout_p)
+    if dropout_p == 0:
+        return None
+    options["dropout_p"] = dropout_p
+    return draw_seed(q.device)
 
 
 def flash_attention(
@@ -21,13 +52,15 @@ def flash_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    p_format: PFormat | None = None,
     layout: Layout = "BHSD",
     return_lse: bool = False,
 ) -> Any:
     """Exact attention, in memory linear in the length.
 
     A score is `softcap * tanh(scale * q.k / softcap)`, plus ALiBi, plus a float mask. A row with no
-    visible key gives zeros.
+    visible key gives zeros. Gradients reach q, k, v, a float mask and the sinks, from both results.
 
     Args:
         q: [B, Hq, Sq, D] in fp16, bf16 or fp32, with D from 1 to 512.
@@ -41,6 +74,8 @@ def flash_attention(
         softcap: A positive bound on the scores.
         alibi_slopes: [Hq] or [B, Hq]; adds -slope * |position - key|.
         sinks: [Hq] logits that join the softmax and have no value.
+        dropout_p: The share of weights to zero, with the rest scaled up. Follows torch.manual_seed.
+        p_format: Rounds the weights to this 8-bit format before they meet v. Has no backward pass.
         layout: "BSHD" swaps the head and sequence axes of q, k, v and the output.
         return_lse: Whether to return the log-sum-exp of the scores too, as fp32 [B, Hq, Sq].
 
@@ -49,8 +84,7 @@ def flash_attention(
     """
     check_tensors(3, q=q, k=k, v=v, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
     options = geometry(causal, align, scale, window, layout)
-    if softcap is not None:
-        options["softcap"] = number("softcap", softcap)
     typed("return_lse", return_lse, bool)
-    result = ops.flash_attention(q, k, v, attn_mask, alibi_slopes, sinks, **options)
+    seed = add_weight_options(options, q, softcap, dropout_p, p_format)
+    result = ops.flash_attention(q, k, v, attn_mask, alibi_slopes, sinks, seed, **options)
     return result if return_lse else result[0]

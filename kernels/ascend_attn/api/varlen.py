@@ -1,1 +1,116 @@
 """Packed sequences."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ascend_attn.api.arguments import (
+    PV,
+    Align,
+    Window,
+    check_tensors,
+    geometry,
+    is_integer,
+    refuse,
+    typed,
+)
+from ascend_attn.api.flash import PFormat, add_weight_options
+from ascend_attn.ops import flash, int8
+
+__all__ = ["flash_attention_varlen", "int8_attention_varlen"]
+
+
+def _hints(**longest: Any) -> dict[str, Any]:
+    for name, value in longest.items():
+        if value is not None and not is_integer(value):
+            raise refuse(name, value, "an integer or None")
+    return {name: value for name, value in longest.items() if value is not None}
+
+
+def flash_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    causal: bool = False,
+    align: Align = "top_left",
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    p_format: PFormat | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`flash_attention` within each of several sequences that lie end to end.
+
+    It never waits for the device, so the lengths may change between replays of a captured graph. A
+    token outside every sequence gives zeros, and zero gradients. Positions count from a sequence's
+    start, and the options not listed here are those of `flash_attention`.
+
+    Args:
+        q: [query tokens, Hq, D].
+        k: [key tokens, Hkv, D].
+        v: [key tokens, Hkv, Dv].
+        cu_seqlens_q: [B + 1] int32 or int64, ascending: where each sequence starts, then the end.
+        cu_seqlens_k: The same for keys.
+        max_seqlen_q: About how long the longest sequence is. It chooses a config, and cuts nothing.
+        max_seqlen_k: The same for keys.
+        seqused_q: [B]; only this many of a sequence's first queries take part.
+        seqused_k: The same for keys.
+
+    Returns:
+        The output, [query tokens, Hq, Dv], or (output, lse) with lse [Hq, query tokens].
+    """
+    index = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    rest = {"seqused_q": seqused_q, "seqused_k": seqused_k, "alibi_slopes": alibi_slopes}
+    check_tensors(5, q=q, k=k, v=v, **index, **rest, sinks=sinks)
+    options = geometry(causal, align, scale, window, "BHSD")
+    options |= _hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    typed("return_lse", return_lse, bool)
+    seed = add_weight_options(options, q, softcap, dropout_p, p_format)
+    result = flash.flash_attention_varlen(
+        q, k, v, *index.values(), *rest.values(), sinks, seed, **options
+    )
+    return result if return_lse else result[0]
+
+
+def int8_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    causal: bool = False,
+    align: Align = "top_left",
+    scale: float | None = None,
+    window: Window | None = None,
+    pv: PV = "int8",
+    return_lse: bool = False,
+) -> Any:
+    """`int8_attention` on the packed sequences of `flash_attention_varlen`, for inference.
+
+    Each sequence has its own means and scales, so its result does not depend on the others.
+    """
+    index = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    used = {"seqused_q": seqused_q, "seqused_k": seqused_k}
+    check_tensors(5, q=q, k=k, v=v, **index, **used)
+    options = geometry(causal, align, scale, window, "BHSD")
+    options |= _hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    typed("return_lse", return_lse, bool)
+    result = int8.int8_attention_varlen(
+        q, k, v, *index.values(), *used.values(), pv=typed("pv", pv, str), **options
+    )
+    return result if return_lse else result[0]

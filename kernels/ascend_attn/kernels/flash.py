@@ -2,11 +2,22 @@
 
 import triton.language as tl
 
-from ascend_attn.tiles.bias import add_alibi, add_mask, soft_cap
+from ascend_attn.tiles.bias import add_biases, scale_and_cap
+from ascend_attn.tiles.dropout import KEYS, QUERIES, dropout_codes, kept
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.formats import round_to_format
 from ascend_attn.tiles.memory import load_rows, store_per_row, store_rows
-from ascend_attn.tiles.schedule import pick_task, place_tile, visible_tiles
+from ascend_attn.tiles.packing import (
+    INNER,
+    OUTER,
+    count_tasks,
+    end_alignment,
+    find_sequence,
+    first_row,
+    pick_block,
+)
+from ascend_attn.tiles.schedule import place_tile, visible_tiles
 from ascend_attn.tiles.softmax import LOG2E, softmax_finish, softmax_start, softmax_step
 
 
@@ -21,6 +32,9 @@ def flash_forward(
     edges_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
     q_b: tl.int64,
     q_h: tl.int64,
     q_s: tl.int64,
@@ -45,8 +59,11 @@ def flash_forward(
     position: tl.int32,
     first: tl.tensor,
     last: tl.tensor,
+    align_ends: tl.tensor,
     scale: tl.float32,
     softcap: tl.tensor,
+    threshold: tl.tensor,
+    gain: tl.tensor,
     D: tl.constexpr,
     DV: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -59,50 +76,58 @@ def flash_forward(
     PRECISE_CAP: tl.constexpr,
     MASK: tl.constexpr,
     BYPASS: tl.constexpr,
+    P_FORMAT: tl.constexpr,
 ) -> None:
-    """A task is BLOCK_M queries of one head. SCALE_AT is "query", "scores" or "exponent"."""
-    for slot in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        head, block = pick_task(slot, tasks, tl.cdiv(len_q, BLOCK_M))
-        b, h, row = head // heads, head % heads, block * BLOCK_M
-        kv_h = h // group
+    """A task is BLOCK_M queries of one head. For packed sequences, a length counts all tokens."""
+    count = count_tasks(tasks, spans_ptr, heads)
+    for slot in range(tl.program_id(0), count, tl.num_programs(0)):
+        b, h, row = pick_block(slot, count, spans_ptr, owners_ptr, heads, len_q, BLOCK_M)
+        q_at, rows = find_sequence(spans_ptr, b, len_q, OUTER)
+        k_at, cols = find_sequence(spans_ptr, b, len_k, INNER)
+        kv_h, moved = h // group, end_alignment(rows, cols, align_ends)
         origin, tiles, end = visible_tiles(
-            row, len_q, len_k, first, last, BLOCK_M, BLOCK_N, LOAD == "whole"
+            row + moved, rows + moved, cols, first, last, BLOCK_M, BLOCK_N, LOAD == "whole"
         )
 
-        q = load_rows(q_ptr, b, h, row, q_b, q_h, q_s, len_q, BLOCK_M, BLOCK_D, D, UNIT)
+        q = load_rows(q_ptr, q_at, h, row, q_b, q_h, q_s, rows, BLOCK_M, BLOCK_D, D, UNIT)
         if SCALE_AT == "query":
             q = (q.to(tl.float32) * scale).to(q.dtype)
         log2_scale = None
         if SCALE_AT == "exponent":
             log2_scale = tl.full([BLOCK_M], scale * LOG2E, tl.float32)
         slope = None if slopes_ptr is None else tl.load(slopes_ptr + b * slopes_b + h)
+        if seed_ptr is not None:
+            q_codes = dropout_codes(seed_ptr, b * heads + h, row, BLOCK_M, QUERIES)
         row_max, row_sum = softmax_start(BLOCK_M)
         acc = tl.full([BLOCK_M, BLOCK_DV], 0.0, tl.float32)
 
         for tile in range(tiles):
             col, keys = place_tile(origin, tile, end, BLOCK_N)
+            lead = row + moved - col
             k = load_rows(
-                k_ptr, b, kv_h, col, k_b, k_h, k_s, len_k, BLOCK_N, BLOCK_D, D, UNIT, LOAD
+                k_ptr, k_at, kv_h, col, k_b, k_h, k_s, cols, BLOCK_N, BLOCK_D, D, UNIT, LOAD
             )
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            if SCALE_AT == "scores":
-                scores *= scale
-            if softcap is not None:
-                scores = soft_cap(scores, softcap, PRECISE_CAP)
-            if slope is not None:
-                scores = add_alibi(scores, slope, position + row - col)
-            if mask_ptr is not None:
-                offset = b * mask_b + h * mask_h
-                scores = add_mask(scores, mask_ptr, offset, mask_s, row, col, len_q, len_k, MASK)
-            scores = mask_edges(scores, edges_ptr, row - col, keys, first, last, BYPASS)
+            scores = scale_and_cap(scores, scale, softcap, SCALE_AT, PRECISE_CAP)
+            offset = b * mask_b + h * mask_h
+            scores = add_biases(
+                scores, slope, position + lead, mask_ptr, offset, mask_s, row, col, rows, cols, MASK
+            )
+            scores = mask_edges(scores, edges_ptr, lead, keys, first, last, BYPASS)
 
             p, rescale, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
+            p = round_to_format(p, P_FORMAT)
+            if seed_ptr is not None:
+                k_codes = dropout_codes(seed_ptr, b * heads + h, col, BLOCK_N, KEYS)
+                p *= kept(q_codes, k_codes, threshold)
             v = load_rows(
-                v_ptr, b, kv_h, col, v_b, v_h, v_s, len_k, BLOCK_N, BLOCK_DV, DV, UNIT, LOAD
+                v_ptr, k_at, kv_h, col, v_b, v_h, v_s, cols, BLOCK_N, BLOCK_DV, DV, UNIT, LOAD
             )
             acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
+        if seed_ptr is not None:
+            acc *= gain
         sink = None if sinks_ptr is None else tl.load(sinks_ptr + h)
         out, lse = softmax_finish(acc, log2_scale, row_max, row_sum, sink)
-        store_rows(out_ptr, out, b, h, row, out_b, out_h, out_s, len_q, DV, UNIT)
-        store_per_row(lse_ptr, lse, head, row, len_q)
+        store_rows(out_ptr, out, q_at, h, row, out_b, out_h, out_s, rows, DV, UNIT)
+        store_per_row(lse_ptr + first_row(spans_ptr, q_at, h, heads, len_q), lse, 0, row, rows)

@@ -15,8 +15,18 @@ from ascend_attn.tiles.memory import (
     store_rows,
     vector_at,
 )
+from ascend_attn.tiles.packing import (
+    INNER,
+    OUTER,
+    count_tasks,
+    end_alignment,
+    find_sequence,
+    first_row,
+    first_tile,
+    pick_block,
+)
 from ascend_attn.tiles.quantize import interleave_keys
-from ascend_attn.tiles.schedule import pick_task, place_tile, visible_tiles
+from ascend_attn.tiles.schedule import place_tile, visible_tiles
 from ascend_attn.tiles.softmax import (
     LOG2E,
     larger,
@@ -73,6 +83,8 @@ def int8_forward(
     key_bias_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     edges_ptr: tl.tensor,
+    spans_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
     out_b: tl.int64,
     out_h: tl.int64,
     out_s: tl.int64,
@@ -84,14 +96,15 @@ def int8_forward(
     group: tl.int32,
     len_q: tl.int32,
     len_k: tl.int32,
-    q_blocks: tl.int32,
     first: tl.tensor,
     last: tl.tensor,
+    align_ends: tl.tensor,
     DV: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_DV: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    Q_TILE: tl.constexpr,
     UNIT: tl.constexpr,
     LOAD: tl.constexpr,
     SCALE_AT: tl.constexpr,
@@ -102,11 +115,18 @@ def int8_forward(
     V_TRANSPOSED: tl.constexpr,
 ) -> None:
     """A task is BLOCK_M queries of one head. Without `v_scale_ptr`, V and its dot are float."""
-    for slot in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        head, block = pick_task(slot, tasks, tl.cdiv(len_q, BLOCK_M))
-        b, h, row = head // heads, head % heads, block * BLOCK_M
-        q_index, kv_head = head * q_blocks + block, head // group
-        origin, tiles, end = visible_tiles(row, len_q, len_k, first, last, BLOCK_M, BLOCK_N, False)
+    count, kv_heads = count_tasks(tasks, spans_ptr, heads), heads // group
+    for slot in range(tl.program_id(0), count, tl.num_programs(0)):
+        b, h, row = pick_block(slot, count, spans_ptr, owners_ptr, heads, len_q, BLOCK_M)
+        q_at, rows = find_sequence(spans_ptr, b, len_q, OUTER)
+        k_at, cols = find_sequence(spans_ptr, b, len_k, INNER)
+        kv_h, moved = h // group, end_alignment(rows, cols, align_ends)
+        q_tile = first_tile(spans_ptr, b, q_at, h, heads, rows, Q_TILE)
+        q_index = q_tile * (Q_TILE // BLOCK_M) + row // BLOCK_M
+        k_tile = first_tile(spans_ptr, b, k_at, kv_h, kv_heads, cols, BLOCK_N)
+        origin, tiles, end = visible_tiles(
+            row + moved, rows + moved, cols, first, last, BLOCK_M, BLOCK_N, False
+        )
 
         q = tl.load(block_at(q_ptr, q_index, BLOCK_M, BLOCK_D))
         q_scale = tl.load(vector_at(q_scale_ptr, q_index, BLOCK_M))
@@ -117,7 +137,7 @@ def int8_forward(
 
         for tile in range(tiles):
             col, keys = place_tile(origin, tile, end, BLOCK_N)
-            index = kv_head * tl.cdiv(len_k, BLOCK_N) + col // BLOCK_N
+            index = k_tile + col // BLOCK_N
             k = load_block(k_ptr, index, BLOCK_N, BLOCK_D, LOAD)
             scores = int_to_float(tl.dot(q, tl.trans(k)), TO_FLOAT)
             scores *= load_per_column(k_scale_ptr, index, BLOCK_N)
@@ -127,8 +147,8 @@ def int8_forward(
                 scores += load_per_column(key_bias_ptr, index, BLOCK_N)
             if mask_ptr is not None:
                 offset = b * mask_b + h * mask_h
-                scores = add_mask(scores, mask_ptr, offset, mask_s, row, col, len_q, len_k, MASK)
-            scores = mask_edges(scores, edges_ptr, row - col, keys, first, last, BYPASS)
+                scores = add_mask(scores, mask_ptr, offset, mask_s, row, col, rows, cols, MASK)
+            scores = mask_edges(scores, edges_ptr, row + moved - col, keys, first, last, BYPASS)
 
             p, rescale, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
             if v_scale_ptr is None:
@@ -145,8 +165,8 @@ def int8_forward(
 
         if v_scale_ptr is not None:
             acc *= (top / 255.0)[:, None]
-            acc *= load_per_column(v_size_ptr, kv_head, BLOCK_DV)
+            acc *= load_per_column(v_size_ptr, b * kv_heads + kv_h, BLOCK_DV)
         out, lse = softmax_finish(acc, log2_scale, row_max, row_sum, None)
         lse += tl.load(vector_at(q_shift_ptr, q_index, BLOCK_M))
-        store_rows(out_ptr, out, b, h, row, out_b, out_h, out_s, len_q, DV, UNIT)
-        store_per_row(lse_ptr, lse, head, row, len_q)
+        store_rows(out_ptr, out, q_at, h, row, out_b, out_h, out_s, rows, DV, UNIT)
+        store_per_row(lse_ptr + first_row(spans_ptr, q_at, h, heads, len_q), lse, 0, row, rows)

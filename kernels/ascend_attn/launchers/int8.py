@@ -10,12 +10,12 @@ from torch import Tensor
 from ascend_attn.devices import Device
 from ascend_attn.devices.cuda import describe_blocks
 from ascend_attn.kernels.int8 import int8_forward
-from ascend_attn.launchers import masks, quantize
+from ascend_attn.launchers import masks, packing, quantize
 from ascend_attn.launchers.flash import Result, without_keys
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import Problem, check_problem
+from ascend_attn.launchers.problem import Problem, check_choice, check_problem
 from ascend_attn.launchers.quantize import HEAD_DIMS, INT8_KEY_TILE, Packed, padded_dim
-from ascend_attn.launchers.strides import round_up, stride_arguments
+from ascend_attn.launchers.strides import stride_arguments
 from ascend_attn.tuning.config import MASKS, Config, Tunable
 
 INT8 = {
@@ -42,6 +42,13 @@ def check(
 ) -> Problem:
     keys = quantize.check(k, v, pv=pv, layout=layout)
     return check_problem(q, keys, attn_mask, layout=layout, **options)
+
+
+def check_varlen(
+    q: Tensor, k: Tensor, v: Tensor, *index: Tensor | None, pv: str = "int8", **options: Any
+) -> Problem:
+    check_choice("pv", pv, "int8", "float")
+    return packing.check_packed(q, k, v, (*index, None, None)[:4], HEAD_DIMS[-1], **options)
 
 
 def check_prequantized(
@@ -86,11 +93,34 @@ def int8_attention(
         return lambda q, *_: without_keys(problem, q)
     removes_keys = masks.mask_form(attn_mask) == "key"
     # The mask itself goes to the kernel, so the bias that `quantize_kv` keeps is not needed.
-    attend = _plan_attention(device, problem, pv, attn_mask, key_bias=False)
+    attend = _plan_attention(device, problem, q, pv, attn_mask, key_bias=False)
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Result:
         kept = _kept_keys(mask, problem.keys.heads) if mask is not None and removes_keys else None
         return attend(q, quantize.quantize_kv(k, v, kept, pv=pv, layout=problem.layout), mask)
+
+    return run
+
+
+@planned
+def int8_attention_varlen(
+    device: Device,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *index: Tensor | None,
+    pv: str = "int8",
+    **options: Any,
+) -> Callable[..., Result]:
+    problem = check_varlen(q, k, v, *index, pv=pv, **options)
+    if 0 in problem.scores_shape:
+        return lambda q, *_: without_keys(problem, q)
+    quantize_kv = quantize.plan_kv(device, problem.keys, k, v, pv, "THD", False, problem)
+    attend = _plan_attention(device, problem, q, pv, None, key_bias=False)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, *index: Tensor | None) -> Result:
+        index = (*index, None, None)[:4]  # The dispatcher leaves out trailing defaults.
+        return attend(q, quantize_kv(k, v, None, index), None, index)
 
     return run
 
@@ -103,7 +133,7 @@ def _prequantized(
     if 0 in problem.scores_shape:
         return lambda q, *_: without_keys(problem, q)
     packed = Packed(*kv)
-    attend = _plan_attention(device, problem, packed.pv, attn_mask, packed.has_key_mask)
+    attend = _plan_attention(device, problem, q, packed.pv, attn_mask, packed.has_key_mask)
     return lambda q, mask, *kv: attend(q, Packed(*kv), mask)
 
 
@@ -114,23 +144,27 @@ def int8_attention_prequantized(
 
 
 def _plan_attention(
-    device: Device, problem: Problem, pv: str, attn_mask: Tensor | None, key_bias: bool
-) -> Callable[[Tensor, Packed, Tensor | None], Result]:
+    device: Device, problem: Problem, q: Tensor, pv: str, attn_mask: Tensor | None, key_bias: bool
+) -> Callable[..., Result]:
     target, keys, integer = device.target, problem.keys, pv == "int8"
     mask = masks.without_data(attn_mask)
     form = masks.mask_form(mask)
     kind = masks.mask_kind(problem, form or ("key" if key_bias else None))
     dim, dim_v = padded_dim(keys.dim), padded_dim(keys.dim_v)
-    shape = INT8[pv].shape(keys.dtype, max(dim, dim_v), kind, keys.length)
+    longest = None if problem.packing is None else problem.packing.longest_k
+    lengths = packing.Pass(1, keys.length, keys.length if longest is None else longest)
+    shape = INT8[pv].shape(keys.dtype, max(dim, dim_v), kind, lengths.typical)
+    like_q = torch.empty_strided(q.shape, q.stride(), dtype=q.dtype, device="meta")
     biased = mask is not None and mask.is_floating_point()
     v_transposed = integer and not target.is_ascend
     v_tile = [dim_v, INT8_KEY_TILE] if v_transposed else [INT8_KEY_TILE, dim_v]
     out, _ = problem.empty_outputs(torch.empty(0, dtype=keys.dtype, device="meta"))
 
-    def bind(config: Config) -> Callable[[Tensor, Packed, Tensor | None], Result]:
+    def bind(config: Config) -> Callable[..., Result]:
         load = "descriptor" if config.descriptors and target.descriptors else "whole"
         # Whole blocks for this kernel and for the quantiser, whose blocks divide a key tile.
-        padded_q = round_up(problem.len_q, max(config.block_m, INT8_KEY_TILE))
+        q_tile = max(config.block_m, INT8_KEY_TILE)
+        tables = packing.bind_tables(device, problem, config.block_m, lengths)
         launch = device.bind(
             int8_forward,
             "cube",
@@ -138,12 +172,12 @@ def _plan_attention(
             **stride_arguments(problem.layout, out=out),
             **problem.walk(config.block_m),
             **masks.mask_arguments(mask, problem, config),
-            q_blocks=padded_q // config.block_m,
             DV=keys.dim_v,
             BLOCK_D=dim,
             BLOCK_DV=dim_v,
             BLOCK_M=config.block_m,
             BLOCK_N=INT8_KEY_TILE,
+            Q_TILE=q_tile,
             LOAD=load,
             SCALE_AT="scores" if target.is_ascend or biased else "exponent",
             BYPASS=config.bypass,
@@ -152,15 +186,16 @@ def _plan_attention(
             V_TRANSPOSED=v_transposed,
         )
 
+        quantize_q = quantize.plan_q(device, problem, like_q, q_tile)
+
         def blocks(buffer: Tensor, rows: int, cols: int) -> Any:
             return describe_blocks(buffer, rows, cols) if load == "descriptor" else buffer
 
-        def run(q: Tensor, kv: Packed, mask: Tensor | None) -> Result:
-            out, lse = problem.empty_outputs(q)
+        def run(q: Tensor, kv: Packed, mask: Tensor | None, index: packing.Index = ()) -> Result:
+            # No task takes an unused token of packed sequences.
+            out, lse = without_keys(problem, q) if index else problem.empty_outputs(q)
             launch(
-                *quantize.quantize_q(
-                    q, kv.k_mean, scale=float(problem.scale), layout=problem.layout, length=padded_q
-                ),
+                *quantize_q(q, kv.k_mean, index),
                 blocks(kv.k, INT8_KEY_TILE, dim),
                 kv.k_scale,
                 blocks(kv.v, *v_tile),
@@ -170,6 +205,7 @@ def _plan_attention(
                 kv.key_bias if key_bias else None,
                 None if mask is None else masks.kernel_mask(mask, problem, config),
                 masks.edge_table(device, keys.device, config),
+                *tables(index),
             )
             return out, lse
 

@@ -104,6 +104,19 @@ def mask_arguments(
     }
 
 
+def swapped(config: Config) -> Config:
+    """The tile in queries and keys, of a kernel whose rows are keys."""
+    return Config(config.block_n, config.block_m)
+
+
+def transposed_mask_arguments(
+    mask: torch.Tensor | None, problem: Problem, config: Config
+) -> dict[str, object]:
+    """`mask_arguments` for a kernel whose rows are keys."""
+    forms = {None: None, "key": "query", "query": "key", "dense": "transposed"}
+    return mask_arguments(mask, problem, swapped(config)) | {"MASK": forms[mask_form(mask)]}
+
+
 def without_data(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """A tensor's shape, strides and dtype, which a plan can keep and compute with for free."""
     if tensor is None:

@@ -73,8 +73,16 @@ def check_keys(k: torch.Tensor, v: torch.Tensor, layout: str, largest_dim: int) 
     return Keys(batch, heads, length, dim, dim_v, k.dtype, k.device)
 
 
+class Packing(NamedTuple):
+    """What the host knows about packed sequences."""
+
+    align_ends: bool
+    longest_q: int | None
+    longest_k: int | None
+
+
 class Problem(NamedTuple):
-    """A checked attention call."""
+    """A checked attention call. With `packing`, the layout is "THD" and lengths are totals."""
 
     keys: Keys
     heads: int
@@ -85,31 +93,51 @@ class Problem(NamedTuple):
     """Where query 0 sits among the keys."""
     left: int | None
     right: int | None
+    packing: Packing | None = None
 
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:
         return self.keys.batch, self.heads, self.len_q, self.keys.length
 
     def empty_outputs(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.packing is not None:
+            out = like.new_empty((self.len_q, self.heads, self.keys.dim_v))
+            return out, like.new_empty((self.heads, self.len_q), dtype=torch.float32)
         rows = self.keys.batch, self.heads, self.len_q
         out = like.new_empty(bhsd((*rows, self.keys.dim_v), self.layout))
         return out, like.new_empty(rows, dtype=torch.float32)
 
+    def blocks(self, length: int, block: int) -> int:
+        """The blocks of one head over the whole batch; for packed sequences, a bound."""
+        if self.packing is not None:
+            return length // block + self.keys.batch
+        return self.keys.batch * -(-length // block)
+
     def walk(self, block_m: int) -> dict[str, int | None]:
         """The kernel arguments that say which tasks there are and what each one sees."""
+        # A packed sequence's alignment is added in the kernel, so its bounds have to reach further.
+        spare = 0 if self.packing is None else self.len_q + self.keys.length
 
         def bound(offset: int) -> int:
-            return max(-self.len_q, min(self.position + offset, self.keys.length))
+            return max(-self.len_q - spare, min(self.position + offset, self.keys.length + spare))
 
         return {
-            "tasks": self.keys.batch * self.heads * -(-self.len_q // block_m),
+            "tasks": self.heads * self.blocks(self.len_q, block_m),
             "heads": self.heads,
             "group": self.heads // self.keys.heads,
             "len_q": self.len_q,
             "len_k": self.keys.length,
             "first": None if self.left is None else bound(-self.left),
             "last": None if self.right is None else bound(self.right),
+            "align_ends": None if self.packing is None else int(self.packing.align_ends),
         }
+
+    def walk_keys(self, block_m: int) -> dict[str, int | None]:
+        """`walk` for tasks of `block_m` keys: key j is seen by queries j - last to j - first."""
+        walk = self.walk(block_m)
+        first, last = (None if bound is None else -bound for bound in (walk["last"], walk["first"]))
+        tasks = self.keys.heads * self.blocks(self.keys.length, block_m)
+        return walk | {"tasks": tasks, "first": first, "last": last}
 
 
 def check_problem(

@@ -11,16 +11,17 @@ from torch import Tensor
 
 from ascend_attn.devices import Device
 from ascend_attn.kernels.quantize import channel_means, quantize_keys_values, quantize_queries
+from ascend_attn.launchers import packing
 from ascend_attn.launchers.plan import Tuned, planned
 from ascend_attn.launchers.problem import (
     Keys,
-    bhsd,
+    Problem,
     check_broadcasts,
     check_choice,
     check_keys,
     check_like,
 )
-from ascend_attn.launchers.strides import has_dense_rows, round_up, stride_arguments
+from ascend_attn.launchers.strides import has_dense_rows, stride_arguments
 from ascend_attn.tuning.config import Config, Tunable
 
 HEAD_DIMS = (64, 128, 256)
@@ -55,25 +56,33 @@ class Packed(NamedTuple):
     """-inf at the keys that the key mask removed."""
 
     @classmethod
-    def empty(cls, like: Tensor, keys: Keys, pv: str, key_mask: Tensor | None) -> "Packed":
-        batch, heads = keys.batch, keys.heads
-        tiles = (keys.length + INT8_KEY_TILE - 1) // INT8_KEY_TILE
+    def empty(
+        cls, like: Tensor, keys: Keys, pv: str, key_mask: Tensor | None, varlen: bool = False
+    ) -> "Packed":
+        """With `varlen`, all sequences' tiles share one batch entry, as `tiles.packing` has it."""
+        heads = keys.heads
+        if varlen:
+            batch, tiles = 1, keys.length // INT8_KEY_TILE + keys.batch
+        else:
+            batch, tiles = keys.batch, (keys.length + INT8_KEY_TILE - 1) // INT8_KEY_TILE
         length, dim, dim_v = tiles * INT8_KEY_TILE, padded_dim(keys.dim), padded_dim(keys.dim_v)
         half = torch.float16 if keys.dtype == torch.float16 else torch.bfloat16
         integer = pv == "int8"
 
-        def new(*shape: int, dtype: torch.dtype = torch.float32, used: bool = True) -> Tensor:
+        def new(
+            *shape: int, dtype: torch.dtype = torch.float32, used: bool = True, batch: int = batch
+        ) -> Tensor:
             return like.new_empty((batch, heads, *shape) if used else (0,), dtype=dtype)
 
         return cls(
             new(keys.length, keys.dim, keys.dim_v, 0, dtype=keys.dtype),
             new(length, dim, dtype=torch.int8),
             new(length),
-            new(dim),
+            new(dim, batch=keys.batch),
             new(tiles, INT8_KEY_TILE * dim_v, dtype=torch.int8 if integer else half),
             new(length, used=integer),
             new(tiles, dim_v, dtype=torch.int32, used=integer),
-            new(dim_v, used=integer),
+            new(dim_v, used=integer, batch=keys.batch),
             new(length, used=key_mask is not None),
         )
 
@@ -151,13 +160,30 @@ def quantize_kv(
     layout: str = "BHSD",
 ) -> Callable[..., Packed]:
     keys = check(k, v, key_mask, pv=pv, layout=layout)
-    heads = keys.batch * keys.heads
-    if heads * keys.length == 0:
+    if keys.batch * keys.heads * keys.length == 0:
         return lambda k, v, key_mask=None: Packed.empty(k, keys, pv, key_mask)
+    return plan_kv(device, keys, k, v, pv, layout, key_mask is not None)
 
+
+def plan_kv(
+    device: Device,
+    keys: Keys,
+    k: Tensor,
+    v: Tensor,
+    pv: str,
+    layout: str,
+    masked: bool,
+    varlen: Problem | None = None,
+) -> Callable[..., Packed]:
+    """A function of (k, v, key_mask, index) for checked tensors that have keys."""
+    heads = keys.batch * keys.heads
+    tables, tiles = None, keys.batch * triton.cdiv(keys.length, INT8_KEY_TILE)
+    if varlen is not None:
+        tiles = varlen.blocks(keys.length, INT8_KEY_TILE)
+        with_queries = packing.Pass(1, varlen.len_q, 0)
+        tables = packing.bind_tables(device, varlen, INT8_KEY_TILE, with_queries, by_keys=True)
     target, integer = device.target, pv == "int8"
     dim, dim_v = padded_dim(keys.dim), padded_dim(keys.dim_v)
-    padded_length = round_up(keys.length, INT8_KEY_TILE)
     arguments = stride_arguments(layout, k=_as_read(k), v=_as_read(v)) | {
         "heads": keys.heads,
         "length": keys.length,
@@ -176,15 +202,18 @@ def quantize_kv(
             quantize_keys_values,
             "vector",
             options,
-            tasks=heads * padded_length // INT8_KEY_TILE,
+            tasks=keys.heads * tiles,
             TO_INT=target.to_int,
             UNROLL=not target.is_ascend,
             V_TRANSPOSED=integer and not target.is_ascend,
             **shared,
         )
 
-        def run(k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> Packed:
-            kv = Packed.empty(k, keys, pv, key_mask)
+        def run(
+            k: Tensor, v: Tensor, key_mask: Tensor | None = None, index: packing.Index = ()
+        ) -> Packed:
+            kv = Packed.empty(k, keys, pv, key_mask, varlen is not None)
+            spans, owners = tables(index) if tables else (None, None)
             weight = None
             if key_mask is not None:
                 kv.key_bias.fill_(-math.inf)[..., : keys.length].masked_fill_(_per_key(key_mask), 0)
@@ -194,51 +223,51 @@ def quantize_kv(
             v_parts = kv.k_mean.new_empty((heads, _PARTS, dim_v)) if integer else None
             inputs = _make_ready(k), _make_ready(v), weight, k_parts, v_parts
             v_extras = (kv.v_scale, kv.v_sums, kv.v_size) if integer else (None, None, None)
-            sum_parts(*inputs)
-            quantize(*inputs, kv.k, kv.k_scale, kv.k_mean, kv.v, *v_extras)
+            sum_parts(*inputs, spans)
+            quantize(*inputs, kv.k, kv.k_scale, kv.k_mean, kv.v, *v_extras, spans, owners)
             return kv
 
         return run
 
-    mask = "none" if key_mask is None else "key"
+    mask = "key" if masked else "none"
     return Tuned(device, QUANTIZE.shape(keys.dtype, max(dim, dim_v), mask), bind)
 
 
-@planned
-def quantize_q(
-    device: Device, q: Tensor, k_mean: Tensor, *, scale: float, layout: str, length: int
-) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    """Q times `scale` in int8, each row's scale and each row's shift, padded to `length` rows."""
-    batch, heads, len_q, _ = bhsd(q.shape, layout)
-    _, kv_heads, dim = k_mean.shape
-    strides = stride_arguments(layout, q=_as_read(q))
+def plan_q(
+    device: Device, problem: Problem, q: Tensor, tile: int
+) -> Callable[[Tensor, Tensor, packing.Index], tuple[Tensor, Tensor, Tensor]]:
+    """A function of (q, k_mean, index) that gives Q times the scale in int8, each row's scale and
+    each row's shift, with every head padded to whole tiles."""
+    dim, strides = padded_dim(problem.keys.dim), stride_arguments(problem.layout, q=_as_read(q))
+    rows = problem.heads * problem.blocks(problem.len_q, tile) * tile
 
     def bind(config: Config) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-        blocks = length // config.block_m
+        with_keys = packing.Pass(1, problem.keys.length, 0)
+        tables = packing.bind_tables(device, problem, config.block_m, with_keys)
         launch = device.bind(
             quantize_queries,
             "vector",
             dict(config.options),
             **strides,
-            tasks=batch * heads * blocks,
-            heads=heads,
-            group=heads // kv_heads,
-            length=len_q,
-            blocks=blocks,
-            scale=scale,
+            tasks=rows // config.block_m,
+            heads=problem.heads,
+            group=problem.heads // problem.keys.heads,
+            length=problem.len_q,
+            scale=float(problem.scale),
             D=dim,
             ROWS=config.block_m,
+            TILE=tile,
             TO_INT=device.target.to_int,
             UNROLL=not device.target.is_ascend,
         )
 
-        def run(q: Tensor, k_mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def run(q: Tensor, k_mean: Tensor, index: packing.Index) -> tuple[Tensor, Tensor, Tensor]:
             outputs = (
-                q.new_empty((batch, heads, length, dim), dtype=torch.int8),
-                k_mean.new_empty((batch, heads, length)),
-                k_mean.new_empty((batch, heads, length)),
+                q.new_empty((rows, dim), dtype=torch.int8),
+                k_mean.new_empty(rows),
+                k_mean.new_empty(rows),
             )
-            launch(_make_ready(q), k_mean, *outputs)
+            launch(_make_ready(q), k_mean, *outputs, *tables(index))
             return outputs
 
         return run

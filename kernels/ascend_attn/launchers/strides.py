@@ -18,9 +18,15 @@ def has_dense_rows(tensor: torch.Tensor) -> bool:
     return tensor.shape[-1] <= 1 or tensor.stride(-1) == 1
 
 
+def _outer_strides(tensor: torch.Tensor, layout: str) -> tuple[int, ...]:
+    strides = live_strides(tensor)
+    # A packed sequence's batch index is its first token.
+    return (*strides[:2], strides[0]) if layout == "THD" else bhsd(strides, layout)[:3]
+
+
 def stride_arguments(layout: str, **tensors: torch.Tensor) -> dict[str, int]:
     """`UNIT`, and the batch, head and sequence strides of each tensor in multiples of it."""
-    strides = {name: bhsd(live_strides(t), layout)[:3] for name, t in tensors.items()}
+    strides = {name: _outer_strides(t, layout) for name, t in tensors.items()}
     sizes = [n for name, t in tensors.items() for n in (*strides[name], t.shape[-1])]
     unit = 8 if all(n % 8 == 0 for n in sizes) else 1
     return {"UNIT": unit} | {

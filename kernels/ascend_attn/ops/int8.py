@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ascend_attn.launchers import int8, quantize
+from ascend_attn.ops.flash import PACKED_GEOMETRY, SEQUENCES
 from ascend_attn.ops.registry import GEOMETRY, define, fake_attention, refuse_gradients
 
 
@@ -20,6 +21,13 @@ int8_attention = define(
     fake_attention(int8.check),
     autocast=3,
 )
+int8_attention_varlen = define(
+    f"int8_attention_varlen(Tensor q, Tensor k, Tensor v, {SEQUENCES}, "
+    f'*, {PACKED_GEOMETRY}, str pv="int8") -> (Tensor, Tensor)',
+    int8.int8_attention_varlen,
+    fake_attention(int8.check_varlen),
+    autocast=3,
+)
 quantize_kv = define(
     'quantize_kv(Tensor k, Tensor v, Tensor? key_mask=None, *, str pv="int8", str layout="BHSD") '
     "-> Tensor[]",
@@ -34,5 +42,5 @@ int8_attention_prequantized = define(
     fake_attention(int8.check_prequantized),
     autocast=1,
 )
-for _op in (int8_attention, quantize_kv, int8_attention_prequantized):
+for _op in (int8_attention, int8_attention_varlen, quantize_kv, int8_attention_prequantized):
     refuse_gradients(_op)

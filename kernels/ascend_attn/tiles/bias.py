@@ -48,6 +48,22 @@ def _add_by_dot(scores: tl.tensor, bias_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_dense(
+    ptr: tl.tensor,
+    row_stride: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    corner = ptr + (row * row_stride + col)
+    valid = (rows[:, None] < height - row) & (cols[None, :] < width - col)
+    return tl.load(corner + rows[:, None] * row_stride + cols[None, :], mask=valid, other=0)
+
+
+@triton.jit
 def add_mask(
     scores: tl.tensor,
     mask_ptr: tl.tensor,
@@ -64,6 +80,7 @@ def add_mask(
     KIND is "dense" for a value per score, where a bool arrives as int8. A "key" or "query" mask has
     one value per column or row, and arrives as an fp32 bias that is padded to whole tiles.
     "key_by_dot" is a bool key mask as a bf16 bias, with each value repeated DOT_DEPTH times.
+    "transposed" is a dense mask whose rows are this tile's columns.
     """
     if KIND == "key_by_dot":
         scores = _add_by_dot(scores, mask_ptr + (offset // DOT_DEPTH + col) * DOT_DEPTH)
@@ -76,13 +93,53 @@ def add_mask(
             mask = tl.load(mask_ptr + corner + cols)[None, :]
         elif KIND == "query":
             mask = tl.load(mask_ptr + (offset + row) + rows)[:, None]
+        elif KIND == "dense":
+            mask = _load_dense(mask_ptr + offset, row_stride, row, col, rows, cols, len_q, len_k)
         else:
-            corner = mask_ptr + (offset + row * row_stride + col)
-            valid = (rows[:, None] < len_q - row) & (cols[None, :] < len_k - col)
-            mask = tl.load(corner + rows[:, None] * row_stride + cols[None, :], mask=valid, other=0)
+            mask = _load_dense(mask_ptr + offset, row_stride, col, row, cols, rows, len_k, len_q)
         bias = mask.to(tl.float32)
+        if KIND == "transposed":
+            bias = tl.trans(bias)
         if mask.dtype == tl.int8:
             # 1 becomes 0 and 0 overflows to -inf, with no select and no `0 * inf`.
             bias = (bias * _HUGE - _HUGE) * _HUGE
         scores += bias
+    return scores
+
+
+@triton.jit
+def scale_and_cap(
+    products: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    SCALE_AT: tl.constexpr,
+    PRECISE: tl.constexpr,
+) -> tl.tensor:
+    """Scores before any bias. SCALE_AT is "query", "scores" or "exponent"."""
+    if SCALE_AT == "scores":
+        products *= scale
+    if cap is not None:
+        products = soft_cap(products, cap, PRECISE)
+    return products
+
+
+@triton.jit
+def add_biases(
+    scores: tl.tensor,
+    slope: tl.tensor,
+    lead: tl.tensor,
+    mask_ptr: tl.tensor,
+    offset: tl.tensor,
+    row_stride: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    len_q: tl.tensor,
+    len_k: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """`add_alibi` and then `add_mask`, each if it is given."""
+    if slope is not None:
+        scores = add_alibi(scores, slope, lead)
+    if mask_ptr is not None:
+        scores = add_mask(scores, mask_ptr, offset, row_stride, row, col, len_q, len_k, KIND)
     return scores

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 _MASKED = tl.constexpr("masked")  # Triton 3.6 cannot pass a plain string as a default.
+RAGGED_ROWS = tl.constexpr(2**30)
 
 
 @triton.jit
@@ -49,10 +50,15 @@ def load_rows(
     """A [ROWS, COLS] tile of a [B, H, length, WIDTH] tensor, zero outside the tensor.
 
     HOW is "masked"; "whole" when the tile is known to lie inside; "descriptor" when `ptr` is a
-    Hopper tensor descriptor; or "staged", a masked load that is safe to feed to an Ascend dot.
+    Hopper tensor descriptor; "ragged" when it is one of packed sequences; or "staged", a masked
+    load that is safe to feed to an Ascend dot.
     """
     if HOW == "descriptor":
         tile = ptr.load([batch, head, row, 0]).reshape(ROWS, COLS)
+    elif HOW == "ragged":
+        # The sequence's end is moved onto the descriptor's, where the hardware fills in zeros.
+        tile = ptr.load([RAGGED_ROWS, batch + length, head, RAGGED_ROWS - length + row, 0])
+        tile = tile.reshape(ROWS, COLS)
     else:
         offset = batch * stride_b + head * stride_h + row * stride_s
         ptrs, valid = _locate(ptr, offset, stride_s, length - row, ROWS, COLS, WIDTH, UNIT)
@@ -97,6 +103,34 @@ def store_per_row(
     tl.store(
         ptr + (tl.cast(head, tl.int64) * length + row) + rows, values, mask=rows < length - row
     )
+
+
+@triton.jit
+def load_per_row(
+    ptr: tl.tensor, row: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, OTHER: tl.constexpr
+) -> tl.tensor:
+    """One value a row from a vector of `length`, and OTHER past its end."""
+    rows = tl.arange(0, ROWS)
+    return tl.load(ptr + row + rows, mask=rows < length - row, other=OTHER)
+
+
+@triton.jit
+def store_tile(
+    ptr: tl.tensor,
+    tile: tl.tensor,
+    head: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+) -> None:
+    """Store the part of a tile that lies inside a dense [heads, height, width] tensor."""
+    rows = tl.arange(0, tile.shape[0])[:, None]
+    cols = tl.arange(0, tile.shape[1])[None, :]
+    stride = tl.cast(width, tl.int64)
+    corner = ptr + ((tl.cast(head, tl.int64) * height + row) * stride + col)
+    valid = (rows < height - row) & (cols < width - col)
+    tl.store(corner + rows * stride + cols, tile.to(ptr.dtype.element_ty), mask=valid)
 
 
 @triton.jit

@@ -11,25 +11,34 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pick_task(slot: tl.tensor, tasks: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The (head, block) behind `slot`, where core c strides over slots c, c + cores, ...
-
-    A head's blocks are folded (last, first, last but one, second, ...), so that two neighbours
-    cost the same under a causal mask, and every two rounds a core takes two neighbours. Heads stay
-    in order, which keeps the K and V in flight within the cache.
-    """
+def deal_task(slot: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    """The task behind `slot`. Every two rounds, a core takes two neighbours."""
     cores = tl.num_programs(0)
     core = slot % cores
     base = slot // (2 * cores) * (2 * cores)
     cores_with_two = clamp(tasks - base - cores, 0, cores)
-    task = base + core + tl.minimum(core, cores_with_two) + (slot - base) // cores
+    return base + core + tl.minimum(core, cores_with_two) + (slot - base) // cores
 
+
+@triton.jit
+def fold_task(task: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A task's (head, block). Blocks go last, first, last but one, second, ..."""
     head = task // blocks
     place = task % blocks
     # With an odd count, odd heads run backwards, so that the two unpaired middle blocks meet.
     place += (head * blocks) % 2 * (blocks - 1 - 2 * place)
     block = place // 2 + (1 - place % 2) * (blocks - 1 - place)
     return head, block
+
+
+@triton.jit
+def pick_task(slot: tl.tensor, tasks: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The (head, block) behind `slot`, where core c strides over slots c, c + cores, ...
+
+    Folding makes any two neighbours cost the same under a causal mask, and a core takes them in
+    pairs. Heads stay in order, which keeps the K and V in flight within the cache.
+    """
+    return fold_task(deal_task(slot, tasks), blocks)
 
 
 @triton.jit

@@ -1,0 +1,298 @@
+"""Gradients of flash attention on a dense batch."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ascend_attn import devices, flash_attention
+from ascend_attn.tuning import lookup
+from ascend_attn.tuning.config import Config
+from support.attention import DEVICE, DTYPES, LOWEST, assert_same_bits, qkv, randn, with_config
+from support.gradients import check_gradients
+from support.strict import strict
+
+OPS = torch.ops.ascend_attn
+SHIPPED_TILES = sorted(
+    {
+        (op, entry.config.block_m, entry.config.block_n)
+        for entry in lookup.shipped().entries
+        for op in entry.selectors["op"]
+        if op.startswith("flash_backward")
+    }
+)
+
+
+def gradients(function, *tensors):
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out = function(*leaves)
+    weights = torch.arange(out.numel(), device=DEVICE).view(out.shape).sin().to(out.dtype)
+    return torch.autograd.grad(out, leaves, weights)
+
+
+@pytest.mark.tails
+@pytest.mark.parametrize(
+    ("len_q", "len_k"), [(1, 10), (63, 128), (128, 65), (129, 193), (257, 138), (192, 255)]
+)
+def test_tails(backend, len_q, len_k):
+    check_gradients(*qkv(len_q, len_k, heads=2, kv_heads=1), through_lse=True)
+
+
+@pytest.mark.tails
+@pytest.mark.parametrize(
+    ("len_q", "len_k", "align"),
+    [
+        (256, 256, "top_left"),
+        (257, 257, "top_left"),
+        (130, 300, "top_left"),
+        (130, 300, "bottom_right"),
+        (300, 130, "top_left"),
+        (300, 130, "bottom_right"),
+        (140, 200, -70),
+        (140, 200, 2**30),
+        (140, 200, -(2**30)),
+    ],
+)
+def test_causal(backend, len_q, len_k, align):
+    check_gradients(*qkv(len_q, len_k), causal=True, align=align, through_lse=True)
+
+
+@pytest.mark.tails
+@pytest.mark.parametrize(
+    ("window", "align"),
+    [((100, 7), "top_left"), ((3, 0), "bottom_right"), ((30, None), 5), ((None, 30), -100)],
+)
+def test_window(window, align):
+    check_gradients(*qkv(200, 290, heads=2, kv_heads=1), window=window, align=align)
+
+
+@pytest.mark.tails
+@pytest.mark.parametrize(("op", "m", "n"), SHIPPED_TILES)
+def test_the_edges_of_every_shipped_tile_size(op, m, n):
+    # Autograd runs an accelerator's backward pass on a thread that would not see the config.
+    with (
+        with_config(op, Config(m, n, options=(("num_stages", 1),))),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        for outer, inner in ((m + 1, 128 + n // 2 + 1), (m - 1, n - 1)):
+            lengths = (outer, inner) if op.endswith("q") else (inner, outer)
+            check_gradients(*qkv(*lengths, 16), causal=True, align="bottom_right")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_option_at_once(backend, dtype):
+    if backend == "lowered" and dtype != torch.bfloat16:
+        pytest.skip("one dtype of the lowered IR is enough for its pointers and masks")
+    check_gradients(
+        *qkv(150, 170, 32, batch=2, heads=2, kv_heads=1, dim_v=16, dtype=dtype),
+        randn(2, 1, 150, 170).requires_grad_(),
+        window=(90, 20),
+        align="bottom_right",
+        softcap=2.0,
+        alibi_slopes=randn(2, 2).abs() / 16,
+        sinks=randn(2),
+        through_lse=True,
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dim", [40, 59, 128, 160, 512])
+def test_head_sizes(dim, dtype):
+    check_gradients(*qkv(40, 70, dim, dtype=dtype), causal=True, align="bottom_right")
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.088, 0.3, 1.25])
+def test_scale(scale):
+    check_gradients(*qkv(70, 140, 16), scale=scale, causal=True, align="bottom_right")
+
+
+def test_grouped_heads_in_bshd():
+    tensors = qkv(70, 90, 32, batch=2, heads=6, kv_heads=2, dim_v=48)
+    check_gradients(*(x.transpose(1, 2) for x in tensors), layout="BSHD", through_lse=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 150), (2, 1, 140, 1), (140, 150)], ids=str)
+def test_bool_mask(backend, shape):
+    check_gradients(*qkv(140, 150, batch=2), randn(*shape) > -1, sinks=randn(1), through_lse=True)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 2, 70, 140),
+        (1, 2, 70, 140),
+        (2, 1, 70, 140),
+        (70, 140),
+        (2, 1, 1, 140),
+        (140,),
+        (70, 1),
+        (),
+    ],
+    ids=str,
+)
+def test_gradient_of_a_broadcast_mask(shape):
+    tensors = qkv(70, 140, 16, batch=2, heads=2, kv_heads=1)
+    mask = randn(*shape, dtype=torch.float16).requires_grad_()
+    check_gradients(*tensors, mask, causal=True, align=40, through_lse=True)
+
+
+def test_gradient_of_an_expanded_or_transposed_mask():
+    for mask in (randn(1, 50).expand(40, 50), randn(50, 40).T):
+        check_gradients(*qkv(40, 50, 16, heads=2), mask.requires_grad_())
+
+
+@pytest.mark.parametrize("kind", ["bool", "-inf"])
+def test_a_row_masked_entirely_has_zero_gradients(kind):
+    keep = randn(70, 150) > -1
+    keep[5] = keep[:, 9] = False
+    mask = keep if kind == "bool" else torch.zeros_like(keep.float()).masked_fill(~keep, -math.inf)
+    got = check_gradients(*qkv(70, 150), mask.requires_grad_(kind != "bool"), through_lse=True)
+    assert not got["q"][:, :, 5].any()
+    assert not got["k"][:, :, 9].any() and not got["v"][:, :, 9].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_causal_and_left_padded_by_finfo_min(dtype):
+    """The first rows see only padding, and their LSE is `finfo.min` whatever their length."""
+    mask = torch.zeros(1, 1, 1, 200, device=DEVICE)
+    mask[..., :140] = LOWEST
+    check_gradients(
+        *qkv(200, 200, dtype=dtype), mask.requires_grad_(), causal=True, through_lse=True
+    )
+
+
+def test_sinks_of_rows_that_see_no_key_take_the_gradient_of_the_lse():
+    options = {"causal": True, "align": "bottom_right", "through_lse": True}
+    sinks = torch.tensor([0.5, -math.inf, 100.0], device=DEVICE)
+    check_gradients(*qkv(50, 20, heads=3), sinks=sinks, **options)
+
+
+@pytest.mark.parametrize(("batch", "len_q", "len_k"), [(1, 5, 0), (1, 0, 5), (0, 5, 5)])
+def test_no_scores(batch, len_q, len_k):
+    tensors = qkv(len_q, len_k, batch=batch, heads=2)
+    mask = randn(len_q, len_k).requires_grad_()
+    check_gradients(*tensors, mask, sinks=randn(2), through_lse=True)
+
+
+def test_a_gradient_with_zero_strides():
+    q, k, v = (x.requires_grad_() for x in qkv(40, 50))
+    flash_attention(q, k, v).sum().backward()
+    out = flash_attention(q, k, v)
+    want = torch.autograd.grad(out, (q, k, v), torch.ones_like(out))
+    assert_same_bits((q.grad, k.grad, v.grad), want)
+
+
+def test_a_gradient_of_the_lse_alone():
+    tensors = qkv(40, 50)
+
+    def with_unused_output(*tensors):
+        out, lse = flash_attention(*tensors, return_lse=True)
+        return lse + 0 * out[..., 0]
+
+    alone = gradients(lambda *x: flash_attention(*x, return_lse=True)[1], *tensors)
+    assert alone[0].any() and not alone[2].any()
+    assert_same_bits(alone, gradients(with_unused_output, *tensors))
+
+
+def test_fused_and_column_major_views():
+    fused = randn(2, 50, 3, 2, 32, dtype=torch.float16)
+
+    def attend(prepare):
+        return gradients(
+            lambda x: flash_attention(*map(prepare, x.unbind(2)), layout="BSHD"), fused
+        )
+
+    want = attend(torch.Tensor.contiguous)
+    assert_same_bits(attend(lambda x: x), want)
+    assert_same_bits(attend(lambda x: x.mT.contiguous().mT), want)
+
+
+def test_the_bits_depend_on_neither_the_run_nor_the_batch():
+    tensors = qkv(200, 200, batch=3, heads=4, kv_heads=2)
+    d_out = randn(3, 4, 200, 64, dtype=torch.float16)
+
+    def run(part):
+        leaves = [x[part].detach().requires_grad_() for x in tensors]
+        return torch.autograd.grad(flash_attention(*leaves, causal=True), leaves, d_out[part])
+
+    whole = run(slice(3))
+    assert_same_bits(run(slice(3)), whole)
+    assert_same_bits(run(slice(1, 2)), [x[1:2] for x in whole])
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter's core count can be set")
+def test_the_bits_do_not_depend_on_the_core_count():
+    tensors, found = (*qkv(200, 200, 16, heads=3, kv_heads=1), randn(200, 200)), []
+    for cores in (1, 20, 24):
+        with devices.using(strict(cube_cores=cores)):
+            found.append(gradients(lambda *x: flash_attention(*x, causal=True), *tensors))
+    assert_same_bits(found[1:], found[:1] * 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_with_dropout(reentrant):
+    tensors = qkv(40, 50)
+
+    def run(wrap):
+        torch.manual_seed(3)
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        wrap(lambda *x: flash_attention(*x, dropout_p=0.3), *leaves).square().sum().backward()
+        return [x.grad for x in leaves]
+
+    saved = run(lambda function, *x: function(*x))
+    assert_same_bits(run(lambda *x: checkpoint(*x, use_reentrant=reentrant)), saved)
+
+
+def test_compiled_with_dynamic_lengths():
+    def attend(q, k, v, mask, sinks):
+        out, lse = flash_attention(q, k, v, mask, sinks=sinks, causal=True, return_lse=True)
+        return out + lse[..., None]
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in (20, 33):
+        tensors = (*qkv(length, 40, heads=2), randn(length, 40), randn(2))
+        assert_same_bits(gradients(compiled, *tensors), gradients(attend, *tensors))
+
+
+def test_opcheck():
+    tensors = [x.contiguous() for x in (*qkv(9, 12, 16, heads=2), randn(9, 12))]
+    inputs = (*tensors, None, randn(2))
+    leaves = [x if x is None else x.clone().requires_grad_() for x in inputs]
+    torch.library.opcheck(OPS.flash_attention.default, leaves, {"causal": True})
+    out, lse = OPS.flash_attention(*inputs)
+    arguments = (out + 1, lse + 1, out, lse, *inputs)
+    torch.library.opcheck(OPS.flash_attention_backward.default, arguments, {"mask_gradient": True})
+
+
+def test_gradients_that_do_not_exist_are_errors():
+    q, k, v = (x.requires_grad_() for x in qkv(9, 12, 16))
+    with pytest.raises(NotImplementedError, match="with p_format has no backward"):
+        flash_attention(q, k, v, p_format="hif8").sum().backward()
+    with pytest.raises(NotImplementedError, match=r"alibi_slopes of .* has no backward"):
+        flash_attention(q, k, v, alibi_slopes=randn(1).requires_grad_()).sum().backward()
+    (dq,) = torch.autograd.grad(flash_attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="flash_attention_backward has no backward"):
+        dq.sum().backward()
+
+
+def test_the_backward_op_checks_its_arguments():
+    q, k, v = qkv(9, 12, 16)
+    out, lse = OPS.flash_attention(q, k, v)
+    with pytest.raises(ValueError, match=r"d_out has shape \(1, 1, 8, 16\)"):
+        OPS.flash_attention_backward(out[:, :, 1:], None, out, lse, q, k, v)
+    with pytest.raises(TypeError, match="d_lse has dtype"):
+        OPS.flash_attention_backward(out, lse.half(), out, lse, q, k, v)
+    with pytest.raises(ValueError, match="needs a float attn_mask"):
+        OPS.flash_attention_backward(out, None, out, lse, q, k, v, mask_gradient=True)
+
+
+@pytest.mark.accelerator
+def test_memory_is_linear_in_the_length():
+    module = torch.get_device_module(DEVICE)
+    q, k, v = (x.requires_grad_() for x in qkv(16384, 16384, heads=2))
+    bias = randn(16384).requires_grad_()
+    module.reset_peak_memory_stats()
+    before = module.memory_allocated()
+    flash_attention(q, k, v, bias, dropout_p=0.1).sum().backward()
+    assert module.max_memory_allocated() - before < 10 * q.numel() * q.element_size()

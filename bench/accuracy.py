@@ -28,7 +28,7 @@ def photograph() -> torch.Tensor:
     """Matplotlib's sample portrait."""
     from matplotlib import cbook, image
 
-    pixels = image.imread(cbook.get_sample_data("grace_hopper.jpg"))
+    pixels = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     return torch.tensor(pixels).permute(2, 0, 1) / 255
 
 

@@ -20,7 +20,12 @@ def test_the_demo_runs_and_finds_its_configs(tmp_path, source):
     site = tmp_path / "site"
     python("-m", "pip", "install", *OFFLINE, "--target", site, requirement)
 
-    away = {"cwd": tmp_path, "PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    away = {
+        "cwd": tmp_path,
+        "PYTHONPATH": str(site),
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path),
+    }
     folder, entries = python("-c", WHERE, **away).stdout.split()
     assert folder == str(site / "ascend_attn" / "configs")
     assert int(entries) > 100

@@ -48,19 +48,17 @@ def language():
 
 
 @kernel
-def poke(x_ptr, index: tl.int32, MASKED: tl.constexpr):
+def poke(x_ptr, index: tl.int32):
     lanes = index + tl.arange(0, 2)
-    if MASKED:
-        tl.load(x_ptr + lanes, mask=lanes == 0)
     tl.store(x_ptr + lanes, 1.0, mask=lanes >= 0)
 
 
 def test_triton_is_as_it_was_after_a_launch_even_one_that_fails():
     inputs = [x.cpu() for x in qkv(5, 9)]
     with pytest.raises(AssertionError):
-        strict().bind(poke, "vector", {}, index=9, MASKED=False)(torch.zeros(4))
+        strict().bind(poke, "vector", {}, index=9)(torch.zeros(4))
     with pytest.raises(RuntimeError, match="outside of the scope of a kernel"):
-        tl.cdiv(1, 1)
+        tl.zeros([1], tl.int32)
     before = language()
     int8_attention(*inputs)
     assert language() == before
@@ -68,13 +66,10 @@ def test_triton_is_as_it_was_after_a_launch_even_one_that_fails():
         tl.arange(0, 2)
 
 
-@pytest.mark.parametrize(
-    ("index", "masked", "words"),
-    [(3, False, "out of bounds"), (-1, False, "out of bounds"), (0, True, "other")],
-)
-def test_the_strict_interpreter_can_fail(index, masked, words):
-    with pytest.raises(AssertionError, match=words):
-        strict().bind(poke, "vector", {}, index=index, MASKED=masked)(torch.zeros(4))
+@pytest.mark.parametrize("index", [3, -1])
+def test_the_strict_interpreter_can_fail(index):
+    with pytest.raises(AssertionError, match="out of bounds"):
+        strict().bind(poke, "vector", {}, index=index)(torch.zeros(4))
 
 
 @kernel

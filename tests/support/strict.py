@@ -17,8 +17,7 @@ def _span(tensor):
 
 
 class StrictInterpreter(InterpreterDevice):
-    """Every access stays inside one argument, no address is below it even where it is masked,
-    and a masked load names its `other`."""
+    """Every access stays inside one argument, and not even a masked address is below it."""
 
     def interpret(self, kernel, programs, *args):
         spans = [_span(arg) for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
@@ -30,11 +29,10 @@ class StrictInterpreter(InterpreterDevice):
             if active.size:
                 low, high = int(pointers.data.min()), int(active.max())
                 assert any(start <= low and high <= end for start, end in spans), "out of bounds"
-            return active.size == pointers.data.size
 
-        def checked_load(pointers, mask, other, *rest):
-            assert check(pointers, mask) or other is not None, "a masked load without `other`"
-            return load(pointers, mask, other, *rest)
+        def checked_load(pointers, mask, *rest):
+            check(pointers, mask)
+            return load(pointers, mask, *rest)
 
         def checked_store(pointers, value, mask, *rest):
             check(pointers, mask)

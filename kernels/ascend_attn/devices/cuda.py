@@ -11,6 +11,8 @@ from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 
 # Older releases lack descriptors, or call a compiled kernel without its constexprs.
 _RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
+_REGISTERS = 65536  # A multiprocessor.
+_RESERVED_BYTES = 1024  # Of shared memory, for each program.
 
 
 def cuda_target(capability: int, multiprocessors: int) -> Target:
@@ -51,6 +53,8 @@ class CudaDevice(Device):
         self._gpu = torch.cuda.get_device_properties(index)
         if self._gpu.major < 8:
             raise RuntimeError(f"{self._gpu.name} is too old: compute capability 8.0 is needed")
+        limits = triton.runtime.driver.active.utils.get_device_properties(index)
+        self._shared_bytes = limits["max_shared_mem"] + _RESERVED_BYTES
         capability = self._gpu.major * 10 + self._gpu.minor
         super().__init__(cuda_target(capability, self._gpu.multi_processor_count))
 
@@ -84,10 +88,10 @@ class CudaDevice(Device):
         """How many programs one multiprocessor holds at a time."""
         threads = compiled.metadata.num_warps * 32
         registers = -(-compiled.n_regs // 8) * 8 * threads
-        shared = compiled.metadata.shared + 1024  # The driver keeps 1 KB a block.
+        shared = compiled.metadata.shared + _RESERVED_BYTES
         fits = min(
-            self._gpu.regs_per_multiprocessor // registers,
-            self._gpu.shared_memory_per_multiprocessor // shared,
+            _REGISTERS // registers,
+            self._shared_bytes // shared,
             self._gpu.max_threads_per_multi_processor // threads,
         )
         return max(int(fits), 1)

@@ -8,6 +8,7 @@ of one launch, and call the kernel's Python function.
 import contextlib
 import functools
 import threading
+import types
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -69,7 +70,7 @@ def _patches() -> _Patches:
     before = {id(owner): (owner, dict(vars(owner))) for owner in owners}
 
     # Triton patches the language modules that it finds among a function's globals.
-    interpreter._patch_lang(type(_apply)(_apply.__code__, {"tl": tl, "core": tl.core}))
+    interpreter._patch_lang(types.FunctionType(_apply.__code__, {"tl": tl, "core": tl.core}))
     patches = [
         (owner, name, value)
         for owner, old in before.values()

@@ -112,7 +112,7 @@ def variant_launches(
     """Every kind of launch that takes its config from one of `shapes`."""
     compiler_path()
     npu = StandInNpu(part)
-    found = {}
+    found: dict[tuple[ShapeClass, int], tuple[Launch, Workload]] = {}
     for shape in shapes:
         for workload in workloads.suites()[shape.op].variants(shape):
             for launch in record(npu, workload, table):

@@ -51,7 +51,7 @@ class Packed(NamedTuple):
     v_sums: Tensor
     """128 times the sum of each channel over each tile."""
     v_size: Tensor
-    """The mean magnitude of each channel."""
+    """The largest magnitude of each channel."""
     key_bias: Tensor
     """-inf at the keys that the key mask removed."""
 
@@ -177,11 +177,9 @@ def plan_kv(
 ) -> Callable[..., Packed]:
     """A function of (k, v, key_mask, index) for checked tensors that have keys."""
     heads = keys.batch * keys.heads
-    tables, tiles = None, keys.batch * triton.cdiv(keys.length, INT8_KEY_TILE)
+    tiles = keys.batch * triton.cdiv(keys.length, INT8_KEY_TILE)
     if varlen is not None:
         tiles = varlen.blocks(keys.length, INT8_KEY_TILE)
-        with_queries = packing.Pass(1, varlen.len_q, 0)
-        tables = packing.bind_tables(device, varlen, INT8_KEY_TILE, with_queries, by_keys=True)
     target, integer = device.target, pv == "int8"
     dim, dim_v = padded_dim(keys.dim), padded_dim(keys.dim_v)
     arguments = stride_arguments(layout, k=_as_read(k), v=_as_read(v)) | {
@@ -197,6 +195,10 @@ def plan_kv(
         rows, options = config.block_m, dict(config.options)
         parts = min(triton.cdiv(keys.length, rows), _PARTS)
         shared = arguments | {"parts": parts, "ROWS": rows}
+        tables = None
+        if varlen is not None:
+            with_queries = packing.Pass(1, varlen.len_q, 0)
+            tables = packing.bind_tables(device, varlen, INT8_KEY_TILE, with_queries, by_keys=True)
         sum_parts = device.bind(channel_means, "vector", options, tasks=heads * parts, **shared)
         quantize = device.bind(
             quantize_keys_values,

@@ -1,6 +1,6 @@
 """Registering a launcher with `torch.library`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +9,13 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 _Key = torch._C.DispatchKey
 _launchers: dict[str, Callable[..., Any]] = {}
+
+
+def _needs_gradient(args: Iterable[Any]) -> bool:
+    for arg in args:
+        if _needs_gradient(arg) if type(arg) is list else getattr(arg, "requires_grad", False):
+            return True
+    return False
 
 
 class _Library(torch.library.Library):
@@ -24,9 +31,7 @@ class _Library(torch.library.Library):
 
         def shortcut(keys: Any, *args: Any, **keywords: Any) -> Any:
             below = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
-            if below in backends and not (
-                torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-            ):
+            if below in backends and not (torch.is_grad_enabled() and _needs_gradient(args)):
                 return launcher(*args, **keywords)
             return fn(keys, *args, **keywords)
 

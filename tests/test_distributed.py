@@ -1,0 +1,337 @@
+"""Context parallelism on 2 and 4 gloo processes, against one process. Always on the CPU."""
+
+import dataclasses
+import functools
+import inspect
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ascend_attn import reference
+from ascend_attn.distributed import context_parallel_attention, layouts, ring
+from ascend_attn.workloads.attention import INT8_TOLERANCE
+from support.attention import DEVICE
+from support.ranks import Ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    started = {}
+
+    def of_size(size):
+        if size not in started:
+            started[size] = Ranks(size, tmp_path_factory.mktemp("ranks"))
+        return started[size]
+
+    yield of_size
+    for group in started.values():
+        group.stop()
+
+
+@functools.cache
+def groups(ulysses):
+    """This rank's row and column, in a grid with `ulysses` ranks a row."""
+    grid = torch.arange(dist.get_world_size()).view(-1, ulysses)
+    row, column = (dist.new_subgroups_by_enumeration(x.tolist())[0] for x in (grid, grid.T))
+    return {
+        "ulysses_group": row if row.size() > 1 else None,
+        "ring_group": column if column.size() > 1 else None,
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    lengths: tuple
+    heads: tuple = (2, 1)
+    causal: bool = False
+    joint: int = 0
+    key_lengths: tuple | None = None
+    dtype: torch.dtype = torch.float32
+    scale: float | None = None
+    layout: str = "BHSD"
+    batch: int = 1
+    int8: bool = False
+
+    def whole(self):
+        """Q, K, V and the output's gradient, joint tokens first."""
+        generator = torch.Generator().manual_seed(0)
+        len_q, len_k = (self.joint + sum(x or self.lengths) for x in (None, self.key_lengths))
+        (heads, kv_heads), dim = self.heads, 64 if self.int8 else 16
+        shapes = (
+            (heads, len_q, dim),
+            (kv_heads, len_k, dim),
+            (kv_heads, len_k, 8),
+            (heads, len_q, 8),
+        )
+        return [torch.randn(self.batch, *s, generator=generator).to(self.dtype) for s in shapes]
+
+    def swap(self, x):
+        return x if self.layout == "BHSD" else x.transpose(1, 2)
+
+
+def run_rank(case, ulysses):
+    """This rank's output and gradients, then those of the joint tokens. Its loss has its own
+    outputs, and on the last rank the joint ones too."""
+    rank, keys = dist.get_rank(), case.key_lengths or case.lengths
+    pieces = [
+        [case.swap(piece).clone() for piece in x.split([case.joint, *lengths], 2)]
+        for x, lengths in zip(case.whole(), (case.lengths, keys, keys, case.lengths), strict=True)
+    ]
+    (*own, d_out), (*joint, d_joint) = ([x[index] for x in pieces] for index in (rank + 1, 0))
+    inputs = [x.requires_grad_(not case.int8) for x in own + joint * bool(case.joint)]
+    options = {name: getattr(case, name) for name in ("causal", "scale", "layout", "int8")}
+    result = context_parallel_attention(
+        *own, **groups(ulysses), joint_qkv=joint if case.joint else None, **options
+    )
+    outs = result if case.joint else (result,)
+    assert all(out.is_contiguous() for out in outs)
+    grads = []
+    if not case.int8:
+        used = len(outs) if rank == len(case.lengths) - 1 else 1
+        grads = torch.autograd.grad(outs[:used], inputs, (d_out, d_joint)[:used])
+    found = [outs[0], *grads[:3]], [*outs[1:], *grads[3:]]
+    return [[case.swap(x).detach().double().numpy() for x in some] for some in found]
+
+
+def one_process(case, dtype):
+    *inputs, d_out = (x.to(dtype).requires_grad_() for x in case.whole())
+    out, lse = reference.attention(*inputs, causal=case.causal, scale=case.scale, dtype=dtype)
+    return (out.detach(), *torch.autograd.grad(out, inputs, d_out)), lse.detach()
+
+
+def check(ranks, ulysses, case):
+    results = ranks(len(case.lengths)).run(run_rank, case, ulysses)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    own, joint = ([[*map(torch.from_numpy, r[i])] for r in results] for i in (0, 1))
+    got = [torch.cat(shards, 2) for shards in zip(*own, strict=True)]
+    if case.joint:
+        outs, *grads = zip(*joint, strict=True)
+        assert all(torch.equal(out, outs[0]) for out in outs)
+        got = [torch.cat(pair, 2) for pair in zip([outs[0], *map(sum, grads)], got, strict=True)]
+    exact, lse = one_process(case, torch.float64)
+    if case.int8:
+        assert reference.relative_error(got[0], exact[0]) <= INT8_TOLERANCE
+        return
+    # The usual rule. A ring also weighs its parts by fp32 LSEs, whose rounding one process lacks.
+    is_ring = ulysses < len(case.lengths)
+    weighing = is_ring * torch.finfo(torch.float32).eps * float(lse.abs().max())
+    for ours, plain, right in zip(got, one_process(case, case.dtype)[0], exact, strict=True):
+        allowed = reference.float_tolerance(plain, right) + weighing * float(right.abs().max())
+        torch.testing.assert_close(ours, right, rtol=0, atol=allowed)
+
+
+GRIDS = {"ulysses2": (2, 2), "ring2": (2, 1), "ulysses4": (4, 4), "ring4": (4, 1), "2x2": (4, 2)}
+each_grid = pytest.mark.parametrize(("size", "ulysses"), GRIDS.values(), ids=GRIDS)
+both_masks = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+
+
+@pytest.mark.slow
+@each_grid
+@both_masks
+def test_even_shards(ranks, size, ulysses, causal):
+    check(ranks, ulysses, Case((16,) * size, (8, 4), causal, dtype=torch.bfloat16))
+
+
+@each_grid
+@both_masks
+def test_uneven_shards_with_joint_tokens_and_one_kv_head(ranks, size, ulysses, causal):
+    lengths = (21, 6, 0, 14)[:size]
+    dtype = torch.float32 if size == 2 else torch.bfloat16
+    case = Case(lengths, (ulysses, 1), causal, joint=5, dtype=dtype, scale=0.4, layout="BSHD")
+    check(ranks, ulysses, case)
+
+
+@pytest.mark.parametrize(("size", "heads"), [(2, (2, 2)), (2, (9, 3)), (4, (6, 2))], ids=str)
+def test_heads_are_dealt_out_with_their_kv_heads(ranks, size, heads):
+    check(ranks, size, Case((7, 9, 8, 5)[:size], heads, causal=True, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("ulysses", [1, 2])
+def test_cross_attention_where_some_ranks_have_no_keys(ranks, ulysses):
+    check(ranks, ulysses, Case((9, 0, 4, 7), key_lengths=(0, 0, 30, 3), batch=2))
+
+
+def test_fewer_tokens_than_causal_chunks(ranks):
+    check(ranks, 1, Case((0, 3, 1, 1), (1, 1), causal=True))
+
+
+def test_shards_longer_than_a_tile(ranks):
+    check(ranks, 1, Case((300, 290), (1, 1), causal=True, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("ulysses", [1, 2])
+def test_one_rank_changes_its_length_between_calls(ranks, ulysses):
+    for lengths in ((8, 7), (8, 8)):
+        check(ranks, ulysses, Case(lengths, (ulysses, 1), dtype=torch.float16))
+
+
+@pytest.mark.parametrize(("size", "ulysses", "causal"), [(2, 2, True), (2, 1, False), (4, 2, True)])
+def test_int8(ranks, size, ulysses, causal):
+    lengths = (40, 33, 20, 30)[:size]
+    check(ranks, ulysses, Case(lengths, (2, 1), causal, 6, dtype=torch.float16, int8=True))
+
+
+def test_no_groups_is_one_process():
+    q, k, v, _ = Case((12,)).whole()
+    out, joint_out = context_parallel_attention(
+        *(x[:, :, 4:] for x in (q, k, v)), joint_qkv=[x[:, :, :4] for x in (q, k, v)], causal=True
+    )
+    exact, _ = reference.attention(q, k, v, causal=True)
+    torch.testing.assert_close(torch.cat([joint_out, out], 2), exact.float())
+
+
+MISTAKES = {
+    "batch": (lambda x: {n: x.repeat(2, 1, 1, 1) for n in "qkv"}, "the batch size is 1"),
+    "heads": (lambda x: {"k": x[:, :2], "v": x[:, :2]}, "the number of heads"),
+    "head size": (lambda x: {"v": x[..., :4]}, "the head size"),
+    "dtype": (lambda x: dict.fromkeys("qkv", x.half()), "the dtype is"),
+    "k and v": (lambda x: {"v": x[:, :, :1]}, "only their last axes may differ"),
+    "not a tensor": (lambda x: {"k": None}, "k is None"),
+    "causal": (lambda x: {"causal": True}, "causal is False"),
+    "causal lengths": (lambda x: {"causal": True, "q": x[:, :, :1]}, "they must be equal"),
+    "scale": (lambda x: {"scale": 1.0}, "scale is"),
+    "int8": (lambda x: {"int8": 1}, "int8 is 1"),
+    "layout": (lambda x: {"layout": "SBHD"}, "layout is 'SBHD'"),
+    "joint": (lambda x: {"joint_qkv": (x, x, x)}, "the number of joint"),
+    "joint pair": (lambda x: {"joint_qkv": (x, x)}, "joint_qkv is"),
+    "joint heads": (lambda x: {"joint_qkv": (x[:, :1],) * 3}, "in joint_qkv, the number of heads"),
+    "gradient": (lambda x: {"q": x.clone().requires_grad_()}, "requires_grad is"),
+}
+
+
+def make_mistake(name, ulysses):
+    x = torch.ones(1, 4, 3, 8)
+    wrong = MISTAKES[name][0](x) if dist.get_rank() == dist.get_world_size() - 1 else {}
+    context_parallel_attention(**dict.fromkeys("qkv", x) | wrong, **groups(ulysses))
+
+
+def assert_all_raise(results, kinds, says):
+    for result in results:
+        assert isinstance(result, kinds), result
+        assert re.search(says, str(result)), result
+
+
+@each_grid
+def test_one_ranks_mistake_is_an_error_on_all_and_the_groups_live_on(ranks, size, ulysses):
+    for name, (_, says) in MISTAKES.items():
+        assert_all_raise(
+            ranks(size).run(make_mistake, name, ulysses), (TypeError, ValueError), says
+        )
+    check(ranks, ulysses, Case((4,) * size, (ulysses, 1), dtype=torch.float16))
+
+
+def call_with_world(heads, *names):
+    x = torch.ones(1, heads, 3, 8)
+    context_parallel_attention(x, x, x, **dict.fromkeys(names, dist.group.WORLD))
+
+
+def test_groups_that_do_not_fit(ranks):
+    run = functools.partial(ranks(2).run, call_with_world)
+    assert_all_raise(run(1, "ulysses_group"), ValueError, "at least one for each of the 2 ranks")
+    assert_all_raise(run(2, "ulysses_group", "ring_group"), ValueError, "2 ranks in common")
+    with pytest.raises(TypeError, match="ring_group is 2"):
+        context_parallel_attention(*[torch.ones(1, 1, 1, 1)] * 3, ring_group=2)
+
+
+def int8_backward(ulysses):
+    x = torch.randn(1, 2, 3, 8, requires_grad=True)
+    context_parallel_attention(x, x, x, int8=True, **groups(ulysses)).sum().backward()
+
+
+@pytest.mark.parametrize("ulysses", [1, 2])
+def test_int8_refuses_a_backward_pass_on_every_rank(ranks, ulysses):
+    assert_all_raise(ranks(2).run(int8_backward, ulysses), NotImplementedError, "no backward pass")
+
+
+def under_autocast():
+    x = torch.randn(1, 1, 5, 8, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = context_parallel_attention(x, x, x, **groups(1))
+    narrow = x.detach().bfloat16()
+    same = torch.equal(out, context_parallel_attention(narrow, narrow, narrow, **groups(1)))
+    return same, out.dtype, torch.autograd.grad(out.sum(), x)[0].dtype
+
+
+def test_autocast(ranks):
+    assert ranks(2).run(under_autocast) == [(True, torch.bfloat16, torch.float32)] * 2
+
+
+def traffic(ulysses, causal):
+    """The order of sends (S), kernels (K) and waits (W), and the values that leave this rank."""
+    events, sent, batch, all_to_all = [], [], dist.batch_isend_irecv, dist.all_to_all_single
+
+    def hop(operations):
+        events.append("S")
+        sent.extend(op.tensor.numel() for op in operations if op.op is dist.isend)
+        requests = batch(operations)
+        return [mock.Mock(wait=lambda: (events.append("W"), [r.wait() for r in requests]))]
+
+    def trade(incoming, outgoing, received, shares, group):
+        sent.append(sum(shares) - shares[group.rank()])
+        all_to_all(incoming, outgoing, received, shares, group=group)
+
+    def attend(q, k, v, return_lse=False, **options):
+        events.append("K")
+        return (q, q[..., 0]) if return_lse else q
+
+    x = torch.randn(1, 4, 8, 16)
+    with (
+        mock.patch.multiple(dist, batch_isend_irecv=hop, all_to_all_single=trade),
+        mock.patch.multiple(ring, flash_attention=attend, merge_attention=lambda *x: (0, 0)),
+    ):
+        context_parallel_attention(x, x, x, causal=causal, **groups(ulysses))
+    return "".join(events), sum(sent) / x.numel()
+
+
+def test_transfers_overlap_the_kernels_and_have_the_documented_volume(ranks):
+    assert ranks(4).run(traffic, 1, False) == [("SKWSKWSKWK", 2 * 3)] * 4
+    assert ranks(4).run(traffic, 4, False) == [("K", 4 * 3 / 4)] * 4
+    assert ranks(4).run(traffic, 2, False) == [("SKWK", 4 / 2 + 2)] * 4
+    for events, volume in ranks(4).run(traffic, 1, True):
+        assert events == "SKWSKWSKWK"
+        assert 2 * 3 < volume <= 2 * 3 + 4
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_causal_steps_cover_the_triangle_once_and_are_balanced(size):
+    length = 10 * size
+    tokens = [torch.tensor([*a, *b]) for a, b in layouts.zigzag_chunks(length, size)]
+    seen, work = torch.zeros(length, length), torch.zeros(size, size)
+    for rank in range(size):
+        for i, step in enumerate(ring.causal_steps(rank, size, length)):
+            rows, cols = tokens[rank][step.queries], tokens[(rank - i) % size][step.keys]
+            scores = torch.ones(len(rows), len(cols))
+            seen[rows[:, None], cols] += scores.tril_() if step.causal else scores
+            work[rank, i] = scores.sum()
+    assert torch.equal(seen, torch.ones(length, length).tril())
+    assert (work == work[0]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the example would need a device for each rank")
+def test_the_manuals_example_runs_under_torchrun(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/distributed.md").read_text("utf-8")
+    script = tmp_path / "example.py"
+    script.write_text(re.search(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        where = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", *where, script]
+    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=300, check=True)
+
+
+def test_signature():
+    parameters = inspect.signature(context_parallel_attention).parameters.values()
+    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == (
+        "(q, k, v, *, ulysses_group=None, ring_group=None, joint_qkv=None, causal=False, "
+        "scale=None, int8=False, layout='BHSD')"
+    )

@@ -45,23 +45,19 @@ def test_no_conversion_instruction_is_left_in_the_loop_on_sm_80():
     assert min(conversions(to_float="native", to_int="native").values()) >= 64
 
 
-def _classes():
-    """Each op at each dtype width and head size, with its lightest and its heaviest mask."""
+def heaviest_classes():
+    """Each op at each dtype width and head size, with the mask that takes most shared memory."""
     for suite in workloads.suites().values():
         axes = suite.tunable.axes
+        dtypes = set(axes["dtype"]) - {"fp16"} or axes["dtype"]
         for shape in suite.tunable.shapes():
-            outer = shape.mask in (axes["mask"][0], axes["mask"][-1])
-            if (
-                outer
-                and shape.length == axes["length"][-1]
-                and (shape.dtype != "fp16" or "bf16" not in axes["dtype"])
-            ):
+            if shape[3:] == (axes["mask"][-1], axes["length"][-1]) and shape.dtype in dtypes:
                 yield shape
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89])
-@pytest.mark.parametrize("shape", _classes(), ids=str)
+@pytest.mark.parametrize("shape", list(heaviest_classes()), ids=str)
 def test_the_shipped_configs_fit(shape, capability):
     for workload in workloads.suites()[shape.op].variants(shape):
         for name, compiled in build(workload, capability).items():

@@ -1,0 +1,28 @@
+"""Drop-in replacements for the attention functions of other libraries."""
+
+from ascend_attn.compat.flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from ascend_attn.compat.fusion import npu_fusion_attention
+from ascend_attn.compat.kvcache import flash_attn_with_kvcache
+from ascend_attn.compat.sage import sageattn
+from ascend_attn.compat.sdpa import override_sdpa, scaled_dot_product_attention
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "npu_fusion_attention",
+    "override_sdpa",
+    "sageattn",
+    "scaled_dot_product_attention",
+]

@@ -1,0 +1,178 @@
+"""PyTorch's `scaled_dot_product_attention`."""
+
+import contextlib
+import math
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import ascend_attn
+from ascend_attn.api.arguments import check_tensors, typed
+
+_NAME = "scaled_dot_product_attention"
+
+
+class _Route(NamedTuple):
+    function: Callable[..., Tensor]
+    fast_path: bool
+
+
+_overrides: list[_Route] = []  # What was there before, then each open override.
+_lock = threading.Lock()
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention` on `flash_attention`."""
+    return _attend(False, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+@contextlib.contextmanager
+def override_sdpa(int8: bool = False) -> Iterator[None]:
+    """Route PyTorch's SDPA to `flash_attention`, or to `int8_attention`, in every thread.
+
+    It reaches calls through `torch.nn.functional`, modules that imported the function under its
+    own name, and `nn.MultiheadAttention`.
+    """
+    typed("int8", int8, bool)
+
+    def replacement(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        return _attend(int8, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+    with _lock:
+        if not _overrides:
+            fast_path = torch.backends.mha.get_fastpath_enabled()
+            _overrides.append(_Route(getattr(torch.nn.functional, _NAME), fast_path))
+        # nn.MultiheadAttention's fast path is one C++ call that never reaches the function.
+        route = _Route(replacement, fast_path=False)
+        _switch(_overrides[-1], route)
+        _overrides.append(route)
+    try:
+        yield
+    finally:
+        with _lock:  # Threads need not leave in the order in which they came.
+            current = _overrides[-1]
+            _overrides.remove(route)
+            _switch(current, _overrides[-1])
+            if len(_overrides) == 1:
+                _overrides.clear()
+
+
+def _switch(old: _Route, new: _Route) -> None:
+    torch.backends.mha.set_fastpath_enabled(new.fast_path)
+    for name, module in list(sys.modules.items()):
+        # torch.compile knows the built-in by its name under torch._C.
+        if issubclass(type(module), types.ModuleType) and not name.startswith("torch._"):
+            names = object.__getattribute__(module, "__dict__")  # Leaves a lazy module unloaded.
+            if names.get(_NAME) is old.function:
+                names[_NAME] = new.function
+
+
+def _attend(
+    int8: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    options: dict[str, Any] = {"causal": typed("is_causal", is_causal, bool), "scale": scale}
+    if dropout_p != 0:
+        if int8:
+            raise ValueError(f"dropout_p is {dropout_p}; int8 attention accepts only 0")
+        options["dropout_p"] = dropout_p
+    # torch.nn.attention.bias.CausalBias holds no data. Importing it would load torch._dynamo.
+    if type(mask).__name__ == "CausalBias":
+        options.update(causal=True, align=_causal_bias_align(mask, is_causal))
+        mask = None
+    check_tensors(3, query=query, key=key, value=value, attn_mask=mask)
+
+    outer = _outer_axes(query, key, value, typed("enable_gqa", enable_gqa, bool))
+    *batch, heads = outer or (1,)
+    kv_heads = math.lcm(_heads(key), _heads(value))
+    q = _four_axes(query, batch, heads)
+    k, v = _four_axes(key, batch, kv_heads), _four_axes(value, batch, kv_heads)
+    if mask is not None:
+        if mask.dim() > len(outer) + 2 or _broadcast(mask.shape[:-3], batch) != batch:
+            raise ValueError(
+                f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to "
+                f"{(*outer, q.shape[2], k.shape[2])}"
+            )
+        if len(batch) > 1 and mask.dim() > 3:
+            mask = _four_axes(mask, batch, _heads(mask))
+    attention = ascend_attn.int8_attention if int8 else ascend_attn.flash_attention
+    out = attention(q, k, v, mask, **options)
+    return out if len(outer) == 2 else out.view(*outer, *out.shape[2:])
+
+
+def _causal_bias_align(bias: Any, is_causal: bool) -> str:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias and is_causal is True; give only one of them")
+    return "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
+
+
+def _heads(x: Tensor) -> int:
+    return x.shape[-3] if x.dim() > 2 else 1
+
+
+def _broadcast(*shapes: Any) -> list[int] | None:
+    result = [1] * max(len(shape) for shape in shapes)
+    for shape in shapes:
+        for axis in range(-len(shape), 0):
+            if result[axis] == 1:
+                result[axis] = shape[axis]
+            elif shape[axis] != 1 and shape[axis] != result[axis]:
+                return None
+    return result
+
+
+def _outer_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[int]:
+    """The output's shape without its last two axes."""
+    shapes: list[tuple[int, ...]] = [query.shape[:-2]]
+    for x in (key, value):
+        is_grouped = enable_gqa and _heads(x) > 1 and _heads(query) % _heads(x) == 0
+        shapes.append((*x.shape[:-3], 1) if is_grouped else x.shape[:-2])
+    outer = _broadcast(*shapes)
+    if outer is None or min(query.dim(), key.dim(), value.dim()) < 2:
+        raise ValueError(
+            f"query, key and value have shapes {tuple(query.shape)}, {tuple(key.shape)} and "
+            f"{tuple(value.shape)}; accepted: [..., length, size], where the leading axes "
+            "broadcast, or with enable_gqa=True where the heads of key and value divide query's"
+        )
+    return outer
+
+
+def _four_axes(x: Tensor, batch: list[int], heads: int) -> Tensor:
+    if _heads(x) != 1 and _heads(x) != heads:
+        x = x.repeat_interleave(heads // _heads(x), -3)
+    shape = (heads, *x.shape[-2:])
+    if len(batch) == 1 and x.shape == (*batch, *shape):
+        return x
+    return x.expand(*batch, *shape).reshape(math.prod(batch), *shape)

@@ -1,0 +1,1 @@
+"""Hooks into model libraries. Each submodule imports its library, and this package none."""

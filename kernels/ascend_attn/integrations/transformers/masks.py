@@ -1,0 +1,184 @@
+"""Turning the mask that a model asks for into kernel options, once for each forward pass."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+
+class Pattern(NamedTuple):
+    """Which keys each query sees."""
+
+    causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    position: int = 0
+    """Where query 0 sits among the keys."""
+    key_mask: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    """The documents' boundaries in the flattened batch."""
+
+
+def sliding(size: int | None, causal: bool) -> tuple[int | None, int | None] | None:
+    """transformers counts the query's own key in a causal window, and not in a two-sided one."""
+    if size is None:
+        return None
+    return (size - 1, None) if causal else (size, size)
+
+
+class LazyMask(Tensor):
+    """The eager implementation's mask, built only if something other than our attention reads it.
+
+    Some models edit the mask or add it to scores of their own. They get the values that they were
+    written for, and attention then uses those too.
+    """
+
+    pattern: Pattern
+    request: dict[str, Any]
+    built: Tensor | None
+
+    @staticmethod
+    def of(pattern: Pattern, request: dict[str, Any], device: Any) -> "LazyMask":
+        shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+        # NaN, so that code that gets past __torch_function__ cannot take it for an empty mask.
+        stand_in = torch.full((), math.nan, dtype=request["dtype"], device=device)
+        mask = stand_in.expand(shape).as_subclass(LazyMask)
+        mask.pattern, mask.request, mask.built = pattern, request, None
+        return mask
+
+    def dense(self) -> Tensor:
+        if self.built is None:
+            self.built = masking_utils.eager_mask(**self.request).to(self.device)
+        return self.built
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        if name in ("contiguous", "detach"):  # generate() and checkpointing call these.
+            return args[0]
+        if name == "to" and isinstance(args[0], cls) and args[0].built is None:
+            return _moved(args[0], args[1:], kwargs)  # accelerate's hooks call it for each layer.
+        is_attribute = name in ("__get__", "__set__") and func not in _VIEW_ATTRIBUTES
+        if is_attribute or name in _METADATA_METHODS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+_VIEW_ATTRIBUTES = [getattr(Tensor, name).__get__ for name in ("T", "mT", "data")]
+_METADATA_METHODS = (
+    *("dim", "size", "numel", "is_floating_point", "is_contiguous"),
+    # torch.compile asks these of each input.
+    *("stride", "storage_offset", "untyped_storage", "is_conj", "is_neg", "_is_view"),
+)
+
+
+def _moved(mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    target = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args, **kwargs)
+    if target.dtype == mask.dtype and target.device == mask.device:
+        return mask
+    if target.dtype != mask.dtype:
+        return mask.dense().to(target)
+    pattern = tree_map_only(Tensor, lambda x: x.to(target.device), mask.pattern)
+    return LazyMask.of(pattern, mask.request, target.device)
+
+
+def make_mask(**request: Any) -> Tensor | None:
+    """The mask function that transformers calls. Its keywords are those of its `sdpa_mask`."""
+    request = {"dtype": torch.float32, "device": "cpu", "q_offset": 0, "kv_offset": 0, **request}
+    pattern = _plain_pattern(request) or _packed(request)
+    if request["q_length"] == 1:
+        return _single_query_mask(request, pattern)
+    if pattern is None:
+        return masking_utils.eager_mask(**request)
+
+    # A static cache counts its tokens in a tensor, which its first layer goes on to change.
+    if isinstance(request["q_offset"], Tensor):
+        if is_tracing(request["q_offset"]):
+            return masking_utils.eager_mask(**request)
+        request["q_offset"] = int(request["q_offset"])
+    position = request["q_offset"] - request["kv_offset"]
+    used = position + request["q_length"] if pattern.causal else request["kv_length"]
+    pattern = pattern._replace(position=position, key_mask=_key_mask(request, used))
+    is_full = not pattern.causal and pattern.window is None and pattern.cu_seqlens is None
+    if is_full and pattern.key_mask is None:
+        return None
+    request["allow_is_bidirectional_skip"] = False
+    return LazyMask.of(pattern, request, request["device"])
+
+
+def _single_query_mask(request: dict[str, Any], pattern: Pattern | None) -> Tensor | None:
+    """A key mask as a plain tensor, which suits compiled decoding; None if it hides nothing."""
+    if pattern is not None and pattern.window is None and isinstance(request["q_offset"], int):
+        length = request["kv_length"]
+        is_last = request["q_offset"] - request["kv_offset"] >= length - 1
+        if (is_last or not pattern.causal) and _key_mask(request, length) is None:
+            return None
+    return masking_utils.eager_mask(**request)
+
+
+def _key_mask(request: dict[str, Any], used: int) -> Tensor | None:
+    """[B, 1, 1, Sk], or None if none of the first `used` keys is padding."""
+    start, length = request["kv_offset"], request["kv_length"]
+    mask = masking_utils.prepare_padding_mask(request.get("attention_mask"), length, start)
+    if mask is None:
+        return None
+    mask = mask[:, None, None, start : start + length].bool()
+    return mask if is_tracing(mask) or not mask[..., :used].all() else None
+
+
+def _plain_pattern(request: dict[str, Any]) -> Pattern | None:
+    """transformers allows SDPA to skip the mask only if nothing was laid over the base pattern."""
+    causal = request.get("allow_is_causal_skip", False)
+    if not causal and not request.get("allow_is_bidirectional_skip", False):
+        return None
+    size, config = request.get("local_size"), request.get("config")
+    # Chunked attention passes its size under the same name.
+    if size is not None and (
+        size != getattr(config, "sliding_window", None)
+        or size == getattr(config, "attention_chunk_size", None)
+    ):
+        return None
+    return Pattern(causal, sliding(size, causal))
+
+
+def _packed(request: dict[str, Any]) -> Pattern | None:
+    """The pattern of a padding-free batch, which shows only in how the mask function was built."""
+    if torch.compiler.is_compiling():  # It cannot look into a closure.
+        return None
+    *terms, (last, arguments) = _terms(request.get("mask_function"))
+    names = [name for name, _ in terms]
+    if last != "packed_sequence_mask_function" or names not in _PACKABLE:
+        return None
+    causal = names[-1] == "causal_mask_function"
+    documents = arguments["packed_sequence_mask"]
+    is_first = documents.diff(prepend=documents[:, :1] - 1).flatten() != 0
+    cu_seqlens = torch.cat([is_first, is_first.new_ones(1)]).nonzero()[:, 0].int()
+    window = sliding(terms[0][1].get("sliding_window"), causal)
+    return Pattern(causal, window, cu_seqlens=cu_seqlens)
+
+
+_PACKABLE = (
+    ["causal_mask_function"],
+    ["bidirectional_mask_function"],
+    ["sliding_window_overlay", "causal_mask_function"],
+    ["sliding_window_bidirectional_overlay", "bidirectional_mask_function"],
+)
+
+
+def _terms(function: Any) -> list[tuple[str, dict[str, Any]]]:
+    """The functions that were and-ed together: the name of each one's maker, and its arguments."""
+    if getattr(function, "__module__", None) != masking_utils.__name__:
+        return [("", {})]
+    name = function.__qualname__.partition(".")[0]
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    arguments = dict(zip(function.__code__.co_freevars, cells, strict=True))
+    if name == "and_masks":
+        return [term for part in arguments["mask_functions"] for term in _terms(part)]
+    if name == "remap_positions_for_packed_sequence":  # No effect on distances in a document.
+        return _terms(arguments["mask_function"])
+    return [(name, arguments)]

@@ -15,7 +15,8 @@ from ascend_attn.workloads.merge import merge_by_definition
 from ascend_attn.workloads.rows import Rows
 
 VALUES = 2**27
-WIDTHS = (3, 8, 128, 1000, 4096, 4099, 8192, 16384, 32768, 131072, 2**20)
+KINDS = ("softmax", "l2", "absmax")
+WIDTHS = (3, 8, 128, 1000, 4095, 4096, 4099, 5120, 16384, 32768, 131072)
 PRODUCTS = ((128, 128), (256, 1024), (512, 768), (2048, 128), (2048, 1024))
 
 
@@ -51,12 +52,12 @@ def main() -> None:
                 rows * (bytes_ if kind == "absmax" else floats),
                 *checked(Rows(kind, name, rows, width)),
             )
-            for kind in ("softmax", "l2", "sum", "absmax")
+            for kind in KINDS
         ]
 
     print("Share of the copy bandwidth, counting one read and one write (speed against PyTorch)\n")
     lines = [line(VALUES // width, width) for width in WIDTHS] + [line(1, 2**20)]
-    print(table(["rows x width", "softmax", "l2", "sum", "absmax"], lines))
+    print(table(["rows x width", *KINDS], lines))
 
     blocks = seconds(lambda: quantize_absmax(x.view(-1, 4096), 128))
     moved = x.nbytes + VALUES + VALUES // 128 * 4

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.entry import kernel
-from ascend_attn.tiles.memory import load_rows, store_per_row, store_rows
-from ascend_attn.tiles.softmax import NEG_INF, softmax_finish, softmax_start, softmax_step
+from ascend_attn.tiles.memory import load_per_row, load_rows, store_per_row, store_rows
+from ascend_attn.tiles.softmax import NEG_INF, exp, softmax_finish, softmax_start, softmax_step
 
 
 @triton.jit
@@ -41,8 +41,7 @@ def _store_out(
 def _load_lse(
     ptr: tl.tensor, part: tl.tensor, row: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
-    index = tl.arange(0, ROWS)
-    return tl.load(ptr + (part * rows.to(tl.int64) + row) + index, index < rows - row, 0.0)
+    return load_per_row(ptr + part * rows.to(tl.int64), row, rows, ROWS, 0.0)
 
 
 @triton.jit
@@ -117,7 +116,7 @@ def merge_backward(
         for part in range(parts):
             lse = _load_lse(lses_ptr, part, row, rows, ROWS)
             out = _load_out(outs_ptr, part, row, rows, ROWS, COLS, D)
-            weight = tl.exp(lse - row_max) * share
+            weight = exp(lse - row_max) * share
             _store_out(d_outs_ptr, d_out * weight[:, None], part, row, rows, D)
             d_part = weight * (tl.sum(d_out * (out - merged), 1) + d_lse)
             store_per_row(d_lses_ptr, tl.where(lse == NEG_INF, 0.0, d_part), part, row, rows)

@@ -16,11 +16,11 @@ from ascend_attn.tiles.quantize import quantize_rows
 from ascend_attn.tiles.rows import (
     add_tile,
     divide,
-    load_tile,
+    load_values,
     no_values,
     normalize,
     rebase,
-    store_tile,
+    store_values,
     terms_of,
     top_of,
     total_of,
@@ -49,7 +49,7 @@ def whole_rows(
     stride, width = stride * UNIT, width * UNIT
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), num_stages=STAGES):
         row = task * ROWS
-        x = load_tile(x_ptr, row, 0, stride, rows, width, ROWS, COLS, FLAT, KIND)
+        x = load_values(x_ptr, row, 0, stride, rows, width, ROWS, COLS, FLAT, KIND)
         if KIND == "absmax":
             out, scale = quantize_rows(x, TO_INT)
             store_per_row(scale_ptr, scale, 0, row, rows)
@@ -58,7 +58,7 @@ def whole_rows(
             out = tl.trans(normalize(tl.trans(x), 0, KIND))
         else:
             out = normalize(x, 1, KIND)
-        store_tile(out_ptr, out, row, 0, rows, width, FLAT)
+        store_values(out_ptr, out, row, 0, rows, width, FLAT)
 
 
 @kernel
@@ -81,17 +81,17 @@ def measure_parts(
         row, start, step = task // parts, task % parts * COLS, parts * COLS
         top, total = no_values(1, 1)
         for col in range(start, width, step):
-            x = load_tile(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
+            x = load_values(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
             if KIND == "softmax" or KIND == "absmax":
                 top = larger(top, top_of(x, 1, KIND))
             else:
                 top, total = add_tile(x, top, total, KIND)
         if KIND == "softmax":
             for col in range(start, width, step):
-                x = load_tile(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
+                x = load_values(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
                 total += total_of(terms_of(x, top, KIND), 1, KIND)
-        store_tile(tops_ptr, top, task, 0, tasks, 1, True)
-        store_tile(totals_ptr, total, task, 0, tasks, 1, True)
+        store_values(tops_ptr, top, task, 0, tasks, 1, True)
+        store_values(totals_ptr, total, task, 0, tasks, 1, True)
 
 
 @kernel
@@ -124,14 +124,14 @@ def write_parts(
         if KIND == "absmax":
             if start == 0:
                 scale = tl.full([1, 1], top, tl.float32) / 127.0
-                store_tile(scale_ptr, scale, row, 0, rows, 1, True)
+                store_values(scale_ptr, scale, row, 0, rows, 1, True)
         for col in range(start, width, step):
-            x = load_tile(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
+            x = load_values(x_ptr, row, col, stride, rows, width, 1, COLS, False, KIND)
             if KIND == "absmax":
                 out = round_to_int8(x, 127.0 / top, 0, TO_INT)
             else:
                 out = divide(terms_of(x, top, KIND), total, KIND)
-            store_tile(out_ptr, out, row, col, rows, width, False)
+            store_values(out_ptr, out, row, col, rows, width, False)
 
 
 @triton.jit
@@ -186,7 +186,7 @@ def normalize_product(
             y = _product(
                 x_ptr, weight_ptr, row, 0, x_s, weight_s, rows, depth, BLOCK_M, BLOCK_N, BLOCK_K
             )
-            store_tile(out_ptr, normalize(y, 1, KIND), row, 0, rows, width, False)
+            store_values(out_ptr, normalize(y, 1, KIND), row, 0, rows, width, False)
         else:
             top, total = no_values(BLOCK_M, 1)
             for col in range(0, width, BLOCK_N):
@@ -219,4 +219,4 @@ def normalize_product(
                     BLOCK_K,
                 )
                 out = divide(terms_of(y, top, KIND), total, KIND)
-                store_tile(out_ptr, out, row, col, rows, width, False)
+                store_values(out_ptr, out, row, col, rows, width, False)

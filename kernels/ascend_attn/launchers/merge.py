@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ascend_attn.devices import Device, Run
 from ascend_attn.kernels.merge import merge_backward, merge_forward
+from ascend_attn.launchers.operands import tile_width
 from ascend_attn.launchers.plan import Tuned, planned
 from ascend_attn.launchers.problem import check_choice, check_like
 from ascend_attn.tuning.config import DTYPES, Config, Tunable
@@ -65,7 +66,7 @@ def _plan(device: Device, kernel: Any, outs: Tensor) -> Callable[..., object]:
             parts=parts,
             rows=rows,
             D=dim,
-            COLS=dim if device.target.any_width else triton.next_power_of_2(dim),
+            COLS=tile_width(device.target, dim),
             ROWS=config.block_m,
         )
 

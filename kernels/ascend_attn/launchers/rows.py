@@ -104,7 +104,7 @@ def _unit(target: Target, *sizes: int) -> int:
     return 1 if target.is_ascend else math.gcd(16, *sizes)
 
 
-def _tile_width(target: Target, width: int) -> int:
+def _width_bucket(target: Target, width: int) -> int:
     """One of a few sizes, so that a new width seldom compiles anything."""
     power = triton.next_power_of_2(width)
     return round_up(width, max(power // 8, 32)) if target.any_width else power
@@ -125,7 +125,7 @@ def _each_row(device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, k
 
     def in_one_pass(config: Config) -> Run:
         flat = target.any_width and width <= NARROW and x.is_contiguous()
-        cols = width if flat else _tile_width(target, width)
+        cols = width if flat else _width_bucket(target, width)
         least = 32 // out.element_size() if target.is_ascend else 1  # The compiler pads to this.
         height = config.block_n // max(triton.next_power_of_2(cols), least)
         return device.bind(

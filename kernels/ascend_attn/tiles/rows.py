@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.quantize import TINY
-from ascend_attn.tiles.softmax import NEG_INF, larger
+from ascend_attn.tiles.softmax import NEG_INF, exp, larger
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 _HUGE = tl.constexpr(1e30)  # From TINY up to this, 1 / top is a normal float.
@@ -38,7 +38,7 @@ def _locate(
 
 
 @triton.jit
-def load_tile(
+def load_values(
     ptr: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
@@ -60,7 +60,7 @@ def load_tile(
 
 
 @triton.jit
-def store_tile(
+def store_values(
     ptr: tl.tensor,
     tile: tl.tensor,
     row: tl.tensor,
@@ -102,7 +102,7 @@ def top_of(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
 def terms_of(x: tl.tensor, top: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The result, but for one factor a row."""
     if KIND == "softmax":
-        x = tl.exp(x - top)
+        x = exp(x - top)
     elif KIND == "l2":
         x *= 1.0 / top
     return x
@@ -117,7 +117,7 @@ def total_of(terms: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.ten
 def rebase(total: tl.tensor, top: tl.tensor, new_top: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """A total that was measured against `top`, as measured against a larger one."""
     if KIND == "softmax":
-        total *= tl.exp(top - new_top)
+        total *= exp(top - new_top)
     elif KIND == "l2":
         ratio = larger(top, 0.0) / new_top
         total *= ratio * ratio

@@ -17,7 +17,7 @@ from ascend_attn.workloads.rows import Rows
 VALUES = 2**27
 KINDS = ("softmax", "l2", "absmax")
 WIDTHS = (3, 8, 128, 1000, 4095, 4096, 4099, 5120, 16384, 32768, 131072)
-PRODUCTS = ((128, 128), (256, 1024), (512, 768), (2048, 128), (2048, 1024))
+PRODUCTS = ((256, 1024), (512, 768), (2048, 128), (2048, 1024))
 
 
 def main() -> None:

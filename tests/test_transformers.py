@@ -293,6 +293,23 @@ def test_compiles_to_one_graph_without_a_dense_mask(whole):
     assert masks == [(2, 1, 1, 7)]
 
 
+def test_compiled_decoding_on_a_static_cache():
+    ours, eager = pair("llama")
+    options = {**batch("left"), "max_new_tokens": 3, "cache_implementation": "static"}
+    graphs = []
+
+    def backend(graph, example):
+        graphs.append(graph.code)
+        return graph
+
+    config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+    config._compile_all_devices = True  # generate() would not compile on a CPU.
+    torch.compiler.reset()
+    got = ours.generate(**options, compile_config=config)
+    assert torch.equal(got, eager.generate(**options, disable_compile=True))
+    assert ["ascend_attn" in code for code in graphs] == [True]
+
+
 @pytest.mark.parametrize(
     ("kind", "implementation", "extra", "message"),
     [

@@ -75,6 +75,8 @@ def _triton() -> Iterator[Finding]:
             importlib.import_module("triton.backends.ascend.compiler")
     except Exception as error:
         remedy = _ASCEND_TRITON if fork else _REINSTALL.format("triton") if upstream else _EXTRAS
+        if fork and not fork.startswith("3.2.0"):
+            remedy = f"install triton-ascend {fork} again, from where you got it, after triton"
         if getattr(error, "name", None) in ("pybind11", "setuptools"):
             remedy = "pip install pybind11 setuptools"
         yield Finding("FAIL", "triton", _why(error), remedy)

@@ -171,3 +171,9 @@ def test_the_command_fails_on_a_config_that_overflows(tmp_path, capsys):
     assert "| flash_forward" in said.out
     assert "FAILED Ascend910B3 flash_forward" in said.err
     assert "ub overflow" in said.err
+
+
+def test_the_command_never_passes_a_fallback_off_as_the_config(tmp_path, capsys):
+    config = Config(128, 512, options=(("multibufer", True),))
+    assert check_file(tmp_path / "typo.json", config, "--target", "Ascend910B3") == 1
+    assert "multibufer" in capsys.readouterr().err

@@ -109,6 +109,7 @@ def test_a_byte_order_mark_or_crlf_changes_nothing(tmp_path, encoding):
         ('"int8_attention"', '"int8"', 'entry 2: "op" is "int8"'),
         ('"causal"]', '"casual"]', 'entry 1: "mask" is'),
         ('"cuda"', '"H100"', 'entry 2: "device" is "H100"'),
+        ('"multibuffer"', '"BLOCK_M"', 'entry 1: "options" has "BLOCK_M"'),
         (": false}", ": [1]}", 'entry 1: "options" is'),
     ],
 )

@@ -73,6 +73,8 @@ def call(function, **changes):
         ({"align": 1.5}, TypeError, "align is 1.5"),
         ({"align": True}, TypeError, "align is True"),
         ({"align": 2**31}, ValueError, "align is 2147483648"),
+        ({"align": 2**70}, ValueError, "align has the integer"),
+        ({"window": (2**63, 0)}, ValueError, "window has the integer"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": "1"}, TypeError, "scale is '1'"),
         ({"window": (-1, 0)}, ValueError, r"window is \(-1, 0\).*None"),

@@ -99,6 +99,21 @@ def test_int8_says_that_it_has_no_backward(op, operand, compiled):
         out.sum().backward()
 
 
+def test_a_query_under_autocast_follows_keys_that_were_quantised_outside_it():
+    q, k, v = qkv(5, 9)
+    kv = quantize_kv(k, v)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        out = int8_attention_prequantized(q.float(), kv)
+    assert_same_bits(out, int8_attention(q, k, v))
+
+
+@all_ops
+def test_a_forward_mode_derivative_is_refused(op):
+    q, k, v = dense(5, 9)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda q: op(q, k, v), (q,), (torch.ones_like(q),))
+
+
 def test_dispatch_modes_see_the_op():
     seen = []
 

@@ -34,7 +34,7 @@ OP_PACKED = (
     "Tensor? seqused_q=None, Tensor? seqused_k=None"
 )
 OP_PACKED_GEOMETRY = (
-    'SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None, bool causal=False, '
+    "SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None, bool causal=False, "
     'str align="top_left", SymInt offset=0, float? scale=None, SymInt? window_left=None, '
     "SymInt? window_right=None"
 )

@@ -73,7 +73,8 @@ class _Worker:
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, os.getpid()), daemon=True)
+        # Not a daemon, which could have no children: CANN starts some.
+        process = context.Process(target=_serve, args=(theirs, os.getpid()))
         process.start()
         self._process = process
         theirs.close()

@@ -31,6 +31,13 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
 
 
+def _int64(name: str, value: Any) -> Any:
+    # Comparing a symbolic integer would add a guard to the compiled graph.
+    if not torch.compiler.is_compiling() and type(value) is int and not -(2**62) <= value < 2**63:
+        raise ValueError(f"{name} has the integer {value}; accepted: what fits in 64 bits")
+    return value
+
+
 def number(name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise refuse(name, value, "a number or None")
@@ -52,7 +59,7 @@ def geometry(causal: Any, align: Any, scale: Any, window: Any, layout: Any) -> d
         if align != "top_left":
             options["align"] = align
     elif is_integer(align):
-        options["offset"] = align
+        options["offset"] = _int64("align", align)
     else:
         raise refuse("align", align, "'top_left', 'bottom_right' or an integer")
     if scale is not None:
@@ -61,7 +68,7 @@ def geometry(causal: Any, align: Any, scale: Any, window: Any, layout: Any) -> d
         is_pair = isinstance(window, (tuple, list)) and len(window) == 2
         if not is_pair or not all(side is None or is_integer(side) for side in window):
             raise refuse("window", window, "(left, right), each an integer or None; or None")
-        options["window_left"], options["window_right"] = window
+        options["window_left"], options["window_right"] = (_int64("window", x) for x in window)
     if layout != "BHSD":
         options["layout"] = typed("layout", layout, str)
     return options

@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 from ascend_attn import workloads
-from ascend_attn.cli.common import progress, table
+from ascend_attn.cli.common import UsageError, progress, table
 from ascend_attn.devices.ascend import ascend_target
+from ascend_attn.launchers.plan import NoConfigError
 from ascend_attn.toolchain import check
 from ascend_attn.toolchain.parts import CHECKED_PARTS, PARTS
 from ascend_attn.tuning import lookup, store
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     entries = store.read(arguments.configs) if arguments.configs else None
-    configs = lookup.Table([*(entries or ()), *lookup.shipped().entries])
+    configs = lookup.Table([*(entries or ()), *lookup.shipped().entries], fallback=False)
     suites = [workloads.suites()[op] for op in arguments.op or workloads.suites()]
     launches = []
     for name in dict.fromkeys(arguments.target or CHECKED_PARTS):
@@ -65,7 +66,13 @@ def run(arguments: argparse.Namespace) -> int:
             if entries is None or any(entry.matches(target, shape) for entry in entries)
         ]
         progress(f"{name}: recording the launches of {len(shapes)} shape classes")
-        launches += check.variant_launches(part, shapes, configs)
+        try:
+            launches += check.variant_launches(part, shapes, configs)
+        except NoConfigError as error:  # Triton refused an option before compiling.
+            progress(f"FAILED {error}")
+            return 1
+    if not launches:
+        raise UsageError(f"no entry of {arguments.configs} is for these targets and ops")
 
     def show(done: int, total: int) -> None:
         if done % 50 == 0 or done == total:
@@ -82,4 +89,4 @@ def run(arguments: argparse.Namespace) -> int:
             f"FAILED {row['target']} {row['kernel']} ({row['call']}): {'; '.join(row['faults'])}"
         )
     progress(f"{len(rows)} launches checked, {len(failed)} failed. Compiled only: nothing was run.")
-    return 1 if failed or not rows else 0
+    return 1 if failed else 0

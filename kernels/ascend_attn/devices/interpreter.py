@@ -7,6 +7,7 @@ of one launch, and call the kernel's Python function.
 
 import contextlib
 import functools
+import sys
 import threading
 import types
 import warnings
@@ -65,7 +66,9 @@ def _apply(patches: _Patches) -> _Patches:
 @functools.cache
 def _patches() -> _Patches:
     """What Triton changes to interpret a kernel, found by letting it, followed by our fixes."""
-    owners = [tl, tl.core, tl.math, tl.tensor, tl.dtype]
+    owners = [tl, tl.tensor, tl.dtype]
+    # Triton-Ascend 3.2.1 also patches its extensions.
+    owners += [m for name, m in list(sys.modules.items()) if name.startswith("triton.language.")]
     owners += [value for value in vars(tl.core).values() if isinstance(value, type)]
     before = {id(owner): (owner, dict(vars(owner))) for owner in owners}
 

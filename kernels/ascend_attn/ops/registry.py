@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 _Key = torch._C.DispatchKey
@@ -16,6 +17,13 @@ def _needs_gradient(args: Iterable[Any]) -> bool:
         if _needs_gradient(arg) if type(arg) is list else getattr(arg, "requires_grad", False):
             return True
     return False
+
+
+def _refuse_tangents(op: str, args: Iterable[Any]) -> None:
+    """PyTorch would drop them without a word."""
+    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError(f"ascend_attn::{op} has no forward-mode derivative")
 
 
 class _Library(torch.library.Library):
@@ -30,6 +38,8 @@ class _Library(torch.library.Library):
         launcher, backends = _launchers[op_name], (_Key.CUDA, _Key.PrivateUse1, _Key.CPU)
 
         def shortcut(keys: Any, *args: Any, **keywords: Any) -> Any:
+            if forward_ad._current_level >= 0:
+                _refuse_tangents(op_name, args)
             below = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
             if below in backends and not (torch.is_grad_enabled() and _needs_gradient(args)):
                 return launcher(*args, **keywords)
@@ -60,6 +70,8 @@ def define(
         # A mask keeps its dtype, or `finfo.min` would become -inf.
         kind = args[0].device.type
         dtype = torch.get_autocast_dtype(kind)
+        if autocast == 1 and len(args) > 1 and isinstance(args[1], list):
+            dtype = args[1][0].dtype  # Quantised keys have chosen the dtype already.
         cast = tree_map_only(
             Tensor,
             lambda x: x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x,

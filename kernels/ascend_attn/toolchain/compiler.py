@@ -64,8 +64,11 @@ def compiler_path() -> Path:
     advice = "install the `cpu` extra on Linux with Python 3.10 or 3.11"
     if not has_ascend_backend():
         raise ToolchainError(f"the installed Triton is not Triton-Ascend; {advice}")
-    if not triton.__version__.startswith("3.2."):
-        raise ToolchainError(f"the offline checks need Triton-Ascend 3.2, not {triton.__version__}")
+    if (release := importlib.metadata.version("triton-ascend")) != "3.2.0":
+        raise ToolchainError(
+            f"the offline checks are written for Triton-Ascend 3.2.0, not {release}; run them in "
+            "an environment of their own, which scripts/setup makes"
+        )
     package = importlib.util.find_spec("ascendnpuir")
     if package is None or package.origin is None:
         raise ToolchainError(f"ascendnpu-ir 1.2 or later is not installed; {advice}")

@@ -2,7 +2,7 @@
 
 `AscendDevice` and Triton's own argument binding and specialisation run unchanged. Only the driver
 and the compile step are replaced, so what is recorded is what an NPU host would compile and launch.
-Written against Triton-Ascend 3.2.
+Written against Triton-Ascend 3.2.0.
 """
 
 import contextlib

@@ -52,7 +52,7 @@ class Entry:
         return all(getattr(shape, key) in values for key, values in self.selectors.items())
 
     def matches(self, target: Target, shape: ShapeClass) -> bool:
-        return self.device in (target.name, target.family) and self.covers(shape)
+        return self.device.lower() in (target.name.lower(), target.family) and self.covers(shape)
 
     def to_json(self) -> dict[str, Any]:
         config = self.config
@@ -112,6 +112,11 @@ def _parse_entry(raw: Any, where: str) -> Entry:
         "an object of integers, booleans and strings",
         {},
     )
+    for name in options:
+        if not name.islower() or name in ("grid", "warmup", "stream"):
+            raise ConfigError(
+                f'{where}: "options" has "{name}", which is no option of the compiler'
+            )
     config = Config(
         get("block_m", *among(tunable.block_m)),
         get(

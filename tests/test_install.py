@@ -6,7 +6,10 @@ from support.process import ROOT, python
 
 pytestmark = pytest.mark.slow
 OFFLINE = ("--quiet", "--no-deps", "--no-build-isolation")
-WHERE = "from ascend_attn.tuning import lookup; print(lookup.shipped_folder(), len(lookup.shipped().entries))"
+WHERE = """
+from ascend_attn.tuning import lookup
+print(lookup.shipped_folder(), len(lookup.shipped().entries))
+"""
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

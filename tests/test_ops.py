@@ -61,10 +61,12 @@ def test_one_compiled_graph_serves_every_length(op):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    compilations = set()
     for len_q, len_k in ((5, 133), (33, 270), (130, 140)):
         inputs = *dense(len_q, len_k, heads=2), randn(len_k) > -1
         assert_same_bits(compiled(*inputs), model(*inputs))
-    assert counter.frame_count == 1
+        compilations.add(counter.frame_count)
+    assert len(compilations) == 1  # Dynamo may take two passes at first, to fix a float's value.
 
 
 def test_inductor():

@@ -64,6 +64,16 @@ SCHEMAS = {
 }
 
 
+def test_the_public_names():
+    assert " ".join(ascend_attn.__all__) == (
+        "QuantizedKV append_kv flash_attention flash_attention_varlen int8_attention "
+        "int8_attention_prequantized int8_attention_varlen merge_attention mla_attention "
+        "normalize_rows paged_attention quantize_absmax quantize_kv softmax warmup"
+    )
+    assert callable(ascend_attn.compat.sageattn)
+    assert callable(ascend_attn.distributed.context_parallel_attention)
+
+
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signature(name):
     parameters = inspect.signature(getattr(ascend_attn, name)).parameters.values()

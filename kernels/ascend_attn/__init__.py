@@ -1,5 +1,14 @@
 """Flash attention and int8 attention for Ascend NPUs, in Triton."""
 
+import importlib
+from types import ModuleType
+
+try:
+    import torch  # noqa: F401
+    import triton  # noqa: F401
+except ImportError as error:
+    raise ImportError(f"{error}; `ascend-attn doctor` says how to mend it") from error
+
 from ascend_attn.api.flash import flash_attention
 from ascend_attn.api.int8 import (
     QuantizedKV,
@@ -7,17 +16,34 @@ from ascend_attn.api.int8 import (
     int8_attention_prequantized,
     quantize_kv,
 )
-from ascend_attn.api.merge import *  # noqa: F403
-from ascend_attn.api.rows import *  # noqa: F403
-from ascend_attn.api.serving import *  # noqa: F403
-from ascend_attn.api.varlen import *  # noqa: F403
+from ascend_attn.api.merge import merge_attention
+from ascend_attn.api.rows import normalize_rows, quantize_absmax, softmax
+from ascend_attn.api.serving import append_kv, mla_attention, paged_attention
+from ascend_attn.api.varlen import flash_attention_varlen, int8_attention_varlen
 from ascend_attn.api.warmup import warmup
 
+__version__ = "0.1.0"
 __all__ = [
     "QuantizedKV",
+    "append_kv",
     "flash_attention",
+    "flash_attention_varlen",
     "int8_attention",
     "int8_attention_prequantized",
+    "int8_attention_varlen",
+    "merge_attention",
+    "mla_attention",
+    "normalize_rows",
+    "paged_attention",
+    "quantize_absmax",
     "quantize_kv",
+    "softmax",
     "warmup",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The adapters are imported on first use."""
+    if name in ("compat", "distributed", "integrations"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,8 +9,6 @@ from torch import Tensor
 from ascend_attn.api.arguments import check_tensors, refuse, typed
 from ascend_attn.ops import merge as ops
 
-__all__ = ["merge_attention"]
-
 
 def _stacked(name: str, parts: Any) -> Tensor:
     if isinstance(parts, Tensor):

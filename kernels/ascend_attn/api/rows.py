@@ -7,8 +7,6 @@ from torch import Tensor
 from ascend_attn.api.arguments import check_tensors, is_integer, refuse, typed
 from ascend_attn.ops import rows as ops
 
-__all__ = ["normalize_rows", "quantize_absmax", "softmax"]
-
 
 def softmax(x: Tensor) -> Tensor:
     """Softmax over the last axis, of any length. A row that is all -inf gives zeros."""

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import ascend_attn
 from ascend_attn.cli import check, compile_check, demo, tune
 from ascend_attn.cli.common import UsageError
 from ascend_attn.toolchain.compiler import ToolchainError
@@ -15,6 +16,7 @@ _COMMANDS = {"demo": demo, "check": check, "compile-check": compile_check, "tune
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ascend-attn", description="Attention for Ascend NPUs.")
+    parser.add_argument("--version", action="version", version=ascend_attn.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="Check the installation, and say how to mend it.")
     for name, module in _COMMANDS.items():

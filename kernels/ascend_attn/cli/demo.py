@@ -55,6 +55,7 @@ def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
 
 
 def _row(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[str]:
+    progress(f"running {layer.name}")
     call = layer.arguments(device, dtype)
     try:
         outputs = [
@@ -74,6 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     source = arguments.source or DEFAULT_MODEL
     if arguments.causal and not source.endswith(".safetensors"):
         raise UsageError("--causal goes with a .safetensors file")
+    progress(f"loading {source}")
     try:
         layers = _load(source, arguments)
     except UsageError as error:

@@ -86,6 +86,8 @@ def define(
 
 
 def _raise_no_backward(grad: Tensor, op: str) -> Tensor:
+    if op.endswith("_backward"):
+        raise NotImplementedError(f"{op} has no backward pass, so there is no second derivative")
     raise NotImplementedError(
         f"{op} has no backward pass; call it under torch.no_grad(), or detach its inputs"
     )

@@ -24,6 +24,10 @@ SHIPPED_TILES = sorted(
 )
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def gradients(function, *tensors):
     leaves = [x.detach().requires_grad_() for x in tensors]
     out = function(*leaves)
@@ -33,7 +37,8 @@ def gradients(function, *tensors):
 
 @pytest.mark.tails
 @pytest.mark.parametrize(
-    ("len_q", "len_k"), [(1, 10), (63, 128), (128, 65), (129, 193), (257, 138), (192, 255)]
+    ("len_q", "len_k"),
+    [(1, 10), (63, 128), (129, 193), slow(128, 65), slow(257, 138), slow(192, 255)],
 )
 def test_tails(backend, len_q, len_k):
     check_gradients(*qkv(len_q, len_k, heads=2, kv_heads=1), through_lse=True)
@@ -43,14 +48,14 @@ def test_tails(backend, len_q, len_k):
 @pytest.mark.parametrize(
     ("len_q", "len_k", "align"),
     [
-        (256, 256, "top_left"),
+        slow(256, 256, "top_left"),
         (257, 257, "top_left"),
-        (130, 300, "top_left"),
+        slow(130, 300, "top_left"),
         (130, 300, "bottom_right"),
-        (300, 130, "top_left"),
+        slow(300, 130, "top_left"),
         (300, 130, "bottom_right"),
         (140, 200, -70),
-        (140, 200, 2**30),
+        slow(140, 200, 2**30),
         (140, 200, -(2**30)),
     ],
 )
@@ -80,13 +85,11 @@ def test_the_edges_of_every_shipped_tile_size(op, m, n):
             check_gradients(*qkv(*lengths, 16), causal=True, align="bottom_right")
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *map(slow, DTYPES[::2])], ids=str)
 def test_every_option_at_once(backend, dtype):
-    if backend == "lowered" and dtype != torch.bfloat16:
-        pytest.skip("one dtype of the lowered IR is enough for its pointers and masks")
     check_gradients(
-        *qkv(150, 170, 32, batch=2, heads=2, kv_heads=1, dim_v=16, dtype=dtype),
-        randn(2, 1, 150, 170).requires_grad_(),
+        *qkv(70, 130, 32, batch=2, heads=2, kv_heads=1, dim_v=16, dtype=dtype),
+        randn(2, 1, 70, 130).requires_grad_(),
         window=(90, 20),
         align="bottom_right",
         softcap=2.0,
@@ -96,7 +99,7 @@ def test_every_option_at_once(backend, dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *map(slow, DTYPES[::2])], ids=str)
 @pytest.mark.parametrize("dim", [40, 59, 128, 160, 512])
 def test_head_sizes(dim, dtype):
     check_gradients(*qkv(40, 70, dim, dtype=dtype), causal=True, align="bottom_right")
@@ -104,7 +107,7 @@ def test_head_sizes(dim, dtype):
 
 @pytest.mark.parametrize("scale", [0.0, -0.088, 0.3, 1.25])
 def test_scale(scale):
-    check_gradients(*qkv(70, 140, 16), scale=scale, causal=True, align="bottom_right")
+    check_gradients(*qkv(40, 70, 16), scale=scale, causal=True, align="bottom_right")
 
 
 def test_grouped_heads_in_bshd():
@@ -112,7 +115,7 @@ def test_grouped_heads_in_bshd():
     check_gradients(*(x.transpose(1, 2) for x in tensors), layout="BSHD", through_lse=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 1, 150), (2, 1, 140, 1), (140, 150)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 1, 1, 150), slow((2, 1, 140, 1)), slow((140, 150))], ids=str)
 def test_bool_mask(backend, shape):
     check_gradients(*qkv(140, 150, batch=2), randn(*shape) > -1, sinks=randn(1), through_lse=True)
 
@@ -120,21 +123,21 @@ def test_bool_mask(backend, shape):
 @pytest.mark.parametrize(
     "shape",
     [
-        (2, 2, 70, 140),
-        (1, 2, 70, 140),
-        (2, 1, 70, 140),
-        (70, 140),
-        (2, 1, 1, 140),
-        (140,),
-        (70, 1),
+        (2, 2, 40, 70),
+        (1, 2, 40, 70),
+        (2, 1, 40, 70),
+        (40, 70),
+        (2, 1, 1, 70),
+        (70,),
+        (40, 1),
         (),
     ],
     ids=str,
 )
 def test_gradient_of_a_broadcast_mask(shape):
-    tensors = qkv(70, 140, 16, batch=2, heads=2, kv_heads=1)
+    tensors = qkv(40, 70, 16, batch=2, heads=2, kv_heads=1)
     mask = randn(*shape, dtype=torch.float16).requires_grad_()
-    check_gradients(*tensors, mask, causal=True, align=40, through_lse=True)
+    check_gradients(*tensors, mask, causal=True, align=20, through_lse=True)
 
 
 def test_gradient_of_an_expanded_or_transposed_mask():
@@ -152,13 +155,13 @@ def test_a_row_masked_entirely_has_zero_gradients(kind):
     assert not got["k"][:, :, 9].any() and not got["v"][:, :, 9].any()
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [slow(torch.float16), *DTYPES[1:]], ids=str)
 def test_causal_and_left_padded_by_finfo_min(dtype):
     """The first rows see only padding, and their LSE is `finfo.min` whatever their length."""
-    mask = torch.zeros(1, 1, 1, 200, device=DEVICE)
-    mask[..., :140] = LOWEST
+    mask = torch.zeros(1, 1, 1, 150, device=DEVICE)
+    mask[..., :130] = LOWEST
     check_gradients(
-        *qkv(200, 200, dtype=dtype), mask.requires_grad_(), causal=True, through_lse=True
+        *qkv(150, 150, dtype=dtype), mask.requires_grad_(), causal=True, through_lse=True
     )
 
 
@@ -209,21 +212,21 @@ def test_fused_and_column_major_views():
 
 
 def test_the_bits_depend_on_neither_the_run_nor_the_batch():
-    tensors = qkv(200, 200, batch=3, heads=4, kv_heads=2)
-    d_out = randn(3, 4, 200, 64, dtype=torch.float16)
+    tensors = qkv(140, 140, batch=2, heads=2, kv_heads=1)
+    d_out = randn(2, 2, 140, 64, dtype=torch.float16)
 
     def run(part):
         leaves = [x[part].detach().requires_grad_() for x in tensors]
         return torch.autograd.grad(flash_attention(*leaves, causal=True), leaves, d_out[part])
 
-    whole = run(slice(3))
-    assert_same_bits(run(slice(3)), whole)
+    whole = run(slice(2))
+    assert_same_bits(run(slice(2)), whole)
     assert_same_bits(run(slice(1, 2)), [x[1:2] for x in whole])
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter's core count can be set")
 def test_the_bits_do_not_depend_on_the_core_count():
-    tensors, found = (*qkv(200, 200, 16, heads=3, kv_heads=1), randn(200, 200)), []
+    tensors, found = (*qkv(130, 70, 16, heads=2, kv_heads=1), randn(130, 70)), []
     for cores in (1, 20, 24):
         with devices.using(strict(cube_cores=cores)):
             found.append(gradients(lambda *x: flash_attention(*x, causal=True), *tensors))

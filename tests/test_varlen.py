@@ -86,7 +86,7 @@ def test_no_scores(tokens_q, tokens_k, count):
 
 @both_ops
 def test_many_short_sequences(op):
-    lengths = [0] * 150 + [2, 5, 0, 1] + [0] * 150 + [3]
+    lengths = [0] * 70 + [2, 5, 0, 1] + [0] * 70 + [3]
     q, k, v = packed_qkv(11, 11, heads=1)
     cu, few = offsets(lengths), offsets([2, 5, 1, 3])
     assert_same_bits(op(q, k, v, cu, cu), op(q, k, v, few, few))

@@ -1,9 +1,10 @@
 """The vector kernels that prepare Q, K and V for int8 attention.
 
 K loses its mean over the keys, which moves every score of a row alike. Q and K are rotated, then
-get a scale per token. V is divided by each channel's largest magnitude, then gets a scale per token.
+get a scale per token. A channel of V is divided by its mean magnitude, where that is above the
+average channel's, and then V gets a scale per token.
 
-`weight_ptr` holds each key's share in the mean. A key of weight 0 is read as zeros.
+`weight_ptr` holds each key's share in those means. A key of weight 0 is read as zeros.
 Each packed sequence has statistics of its own, and is padded to whole tiles.
 """
 
@@ -32,11 +33,11 @@ def _drop_removed(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_parts(
+def _add_parts(
     ptr: tl.tensor, head: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, COLS: tl.constexpr
 ) -> tl.tensor:
     written = tl.arange(0, PARTS)[:, None] < parts
-    return tl.load(block_at(ptr, head, PARTS, COLS), mask=written, other=0.0)
+    return tl.sum(tl.load(block_at(ptr, head, PARTS, COLS), mask=written, other=0.0), 0)
 
 
 @kernel
@@ -64,13 +65,13 @@ def channel_means(
     UNIT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A task is one part of a head's mean of K and maximum of |V|. They are joined in order."""
+    """A task is one part of a head's means of K and |V|. They are added later, in order."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         head, part = task // parts, task % parts
         b, h = head // heads, head % heads
         at, keys = find_sequence(spans_ptr, b, length, OUTER)
         k_sum = tl.full([ROWS, D], 0.0, tl.float32)
-        v_top = tl.full([ROWS, DV], 0.0, tl.float32)
+        v_sum = tl.full([ROWS, DV], 0.0, tl.float32)
         for row in range(part * ROWS, keys, parts * ROWS):
             if weight_ptr is None:
                 weight = None
@@ -83,10 +84,10 @@ def channel_means(
             k_sum += _drop_removed(k, weight) * share
             if v_parts_ptr is not None:
                 v = load_rows(v_ptr, at, h, row, v_b, v_h, v_s, keys, ROWS, DV, DV, UNIT)
-                v_top = larger(v_top, tl.abs(_drop_removed(v, weight)))
+                v_sum += tl.abs(_drop_removed(v, weight)) * share
         tl.store(vector_at(k_parts_ptr, head * PARTS + part, D), tl.sum(k_sum, 0))
         if v_parts_ptr is not None:
-            tl.store(vector_at(v_parts_ptr, head * PARTS + part, DV), tl.reduce(v_top, 0, larger))
+            tl.store(vector_at(v_parts_ptr, head * PARTS + part, DV), tl.sum(v_sum, 0))
 
 
 @kernel
@@ -132,10 +133,10 @@ def quantize_keys_values(
         head = b * heads + h
         tile = first_tile(spans_ptr, b, at, h, heads, keys, TILE) + start // TILE
         summed = tl.minimum(parts, tl.cdiv(keys, ROWS))  # A short sequence has fewer parts.
-        k_mean = tl.sum(_load_parts(k_parts_ptr, head, summed, PARTS, D), 0)
+        k_mean = _add_parts(k_parts_ptr, head, summed, PARTS, D)
         if v_parts_ptr is not None:
-            v_parts = _load_parts(v_parts_ptr, head, summed, PARTS, DV)
-            v_size = larger(tl.reduce(v_parts, 0, larger), TINY)
+            v_size = _add_parts(v_parts_ptr, head, summed, PARTS, DV)
+            v_size = larger(v_size, larger(tl.sum(v_size, 0) / DV, TINY))
         v_sums = tl.full([DV], 0.0, tl.float32)
 
         for step in range(TILE // ROWS):

@@ -51,7 +51,7 @@ class Packed(NamedTuple):
     v_sums: Tensor
     """128 times the sum of each channel over each tile."""
     v_size: Tensor
-    """The largest magnitude of each channel."""
+    """Each channel's mean magnitude, or the average channel's where that is larger."""
     key_bias: Tensor
     """-inf at the keys that the key mask removed."""
 

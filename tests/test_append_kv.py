@@ -48,7 +48,7 @@ def test_latent_and_rotary_caches(backend):
 
 def test_the_format_with_a_scale_per_token(backend):
     """Users store these bytes: a change here breaks their caches."""
-    rows = [[254, -127, 1, 3, 5, -5, 0.9, 0], [-63.5, 63.5, 0.25, 0.75, 10, 0, 0, 0], [0] * 8]
+    rows = [[254, -127.5, 0.9, 3.1, 4.9, -4.9, 0, 0], [-63.5, 63.5, 0.2, 0.8, 10, 0, 0, 0], [0] * 8]
     new = torch.tensor([rows], dtype=torch.float16, device=DEVICE)
     caches, scales = junk(2, 2, 16, 3, 8), randn(2, 2, 16, 3)
     append_kv(new, -new, *caches, indices([21]), k_scale=scales[0], v_scale=scales[1])

@@ -81,10 +81,11 @@ def test_wrong_cu_seqlens_stay_inside_the_tensors():
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "len_q"), [(2, 2, 1), (7, 1, 3), (71, 1, 1), (71, 1, 2)]
+    ("heads", "kv_heads", "len_q"), [(2, 2, 1), (14, 2, 3), (71, 1, 1), (71, 1, 2)]
 )
-def test_group_sizes(heads, kv_heads, len_q):
-    Batch([70], len_q, page=64, heads=heads, kv_heads=kv_heads).check(sinks=randn(heads))
+@both_caches
+def test_group_sizes(heads, kv_heads, len_q, int8):
+    Batch([70], len_q, page=64, heads=heads, kv_heads=kv_heads, int8=int8).check(sinks=randn(heads))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def test_splits_count_the_sink_once(num_splits):
 
 
 def test_idle_cores_get_splits_and_busy_ones_do_not():
-    assert choose_splits(tasks=2, keys=2**17, slots=20) in (9, 10)
+    assert choose_splits(tasks=2, keys=2**17, slots=20) == 10
     assert choose_splits(tasks=2, keys=300, slots=20) == 1
     assert choose_splits(tasks=256, keys=2**17, slots=20) == 1
     assert choose_splits(tasks=24, keys=2**17, slots=20) > 1
@@ -223,6 +224,15 @@ def test_a_page_whose_offset_passes_int32(backend, dtype):
     assert_same_bits(*outs)
 
 
+@pytest.mark.parametrize("dim", [64, 40], ids=["aligned", "unaligned"])
+def test_every_int8_value_reaches_the_output(dim):
+    values = torch.arange(-128, 192, device=DEVICE).clamp(max=127).to(torch.int8)
+    cache, scale = values.view(-1, 1, 1, dim), torch.ones(1, dim, device=DEVICE)
+    q, lengths = randn(*cache.shape, dtype=torch.float16), indices([1] * len(cache))
+    out = paged_attention(q, cache, cache, lengths, k_scale=scale, v_scale=scale)
+    assert_same_bits(out, cache.half())
+
+
 @pytest.mark.parametrize("zero", ["q", "k_cache", "v_cache", "v_scale"])
 def test_int8_with_zeros(zero):
     batch = Batch([50], int8=TOKEN)
@@ -258,8 +268,10 @@ def test_batch_65536():
 
 
 @pytest.mark.models
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_an_int8_cache_on_real_activations(model):
+    """A middle layer. docs/serving.md has all layers, some of which pass 2%."""
     layer = from_model(model, 512)[7]
     q, k, v = (x.transpose(1, 2).to(DEVICE, torch.float16) for x in (layer.q, layer.k, layer.v))
     q = q[:, -8:]

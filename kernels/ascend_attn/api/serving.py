@@ -159,7 +159,7 @@ def append_kv(
     """Write new keys and values into their caches, in place, and quantise them if those are int8.
 
     Args:
-        k: [tokens, Hkv, D] or [B, S, Hkv, D]; or MLA's latent, with no head axis if its cache has none.
+        k: [tokens, Hkv, D] or [B, S, Hkv, D]; or MLA's latent, whose head axis is as its cache's.
         v: The same, with Dv channels; or MLA's rotary keys.
         k_cache: [pages, page_size, Hkv, D], like k or int8.
         v_cache: The same, with Dv channels.

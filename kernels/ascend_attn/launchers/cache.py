@@ -87,7 +87,7 @@ def check_cache(
 
 def scale_arguments(**scales: Tensor | None) -> dict[str, int]:
     """The page, row and head strides of each tensor of scales, in elements."""
-    arguments = {}
+    arguments: dict[str, int] = {}
     for name, scale in scales.items():
         strides = (0, 0, 0) if scale is None else live_strides(scale)
         if len(strides) == 2:

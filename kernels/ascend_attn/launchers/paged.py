@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ascend_attn.devices import Device, Target
 from ascend_attn.kernels.paged import paged_forward
-from ascend_attn.launchers import masks
 from ascend_attn.launchers.cache import scale_arguments, with_heads
 from ascend_attn.launchers.flash import _LARGEST_FAST_CAP, Result
 from ascend_attn.launchers.merge import merge_parts
+from ascend_attn.launchers.operands import tile_width
+from ascend_attn.launchers.packing import Pass, bind_tables
 from ascend_attn.launchers.plan import Tuned, planned
+from ascend_attn.launchers.problem import Packing
 from ascend_attn.launchers.requests import MOST_SPLITS, Requests, check_mla, check_paged
 from ascend_attn.launchers.strides import has_dense_rows, round_up, stride_arguments
 from ascend_attn.tuning.config import Config, Tunable
@@ -27,12 +29,13 @@ PAGED_INT8 = Tunable("paged_attention_int8", _ROWS, _KEYS[1:], head_dims=(128, 2
 MLA = Tunable("mla_attention", _ROWS, _KEYS, head_dims=(512,), **_CLASSES)
 
 _FEWEST_KEYS_A_SPLIT = 256
-_MOST_PIECES = 8
+_BUSY_WARPS = 8  # On each multiprocessor of a GPU.
+_MOST_PIECES = 4  # Each is unrolled, and Ascend's compile time grows steeply with them.
 _MOST_TASKS = 2**30
 
 
 class Operands(NamedTuple):
-    """The kernel's inputs, in its order."""
+    """The kernel's inputs in its order, and `cu_seqlens_q`."""
 
     q: Tensor
     k: Tensor
@@ -41,11 +44,11 @@ class Operands(NamedTuple):
     k_rope: Tensor | None
     lengths: Tensor
     table: Tensor | None
-    starts: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
     slopes: Tensor | None
     sinks: Tensor | None
+    starts: Tensor | None
 
 
 def choose_splits(tasks: int, keys: int, slots: int) -> int:
@@ -55,12 +58,12 @@ def choose_splits(tasks: int, keys: int, slots: int) -> int:
         return tasks * splits / round_up(tasks * splits, slots)
 
     choices = range(1, max(min(keys // _FEWEST_KEYS_A_SPLIT, slots, MOST_SPLITS), 1) + 1)
-    enough = 0.9 * max(map(busy, choices))
+    enough = 0.95 * max(map(busy, choices))
     return next(splits for splits in choices if busy(splits) >= enough)
 
 
 def _tile_width(target: Target, dim: int, is_int8: bool) -> int:
-    return max(dim if target.any_width else triton.next_power_of_2(dim), 32 if is_int8 else 16)
+    return max(tile_width(target, dim), 32 if is_int8 else 16)
 
 
 def _is_ready(name: str, x: Tensor | None) -> bool:
@@ -72,10 +75,41 @@ def _is_ready(name: str, x: Tensor | None) -> bool:
     return has_dense_rows(x)
 
 
-def _made_ready(name: str, x: Any) -> Any:
-    if _is_ready(name, x):
-        return x
-    return (x.float() if name in ("slopes", "sinks") else x).contiguous()
+def _made_ready(x: Operands) -> Operands:
+    copies = {
+        name: (tensor.float() if name in ("slopes", "sinks") else tensor).contiguous()
+        for name, tensor in x._asdict().items()
+        if not _is_ready(name, tensor)
+    }
+    return x._replace(**copies)
+
+
+def _slots(target: Target, config: Config) -> int:
+    """How many programs it takes to keep the memory busy."""
+    if target.is_ascend:
+        return target.cube_cores
+    return target.cube_cores * max(_BUSY_WARPS // dict(config.options).get("num_warps", 4), 1)
+
+
+def _has_assembly(device: Device) -> bool:
+    """Whether kernels may hold NVIDIA's assembly, which the interpreter cannot run."""
+    return not device.target.is_ascend and not hasattr(device, "interpret")
+
+
+def _by_group(q: Tensor, requests: Requests, heads: int) -> Tensor:
+    """Q as [B, blocks of heads, tokens, `heads`, D], with each group padded to whole blocks."""
+    groups = (q[None] if requests.ragged else q).unflatten(2, (requests.cache.heads, -1))
+    if spare := -groups.shape[3] % heads:
+        groups = torch.nn.functional.pad(groups, (0, 0, 0, spare))
+    return groups.flatten(2, 3).unflatten(2, (-1, heads)).transpose(1, 2).contiguous()
+
+
+def _by_token(x: Tensor, requests: Requests) -> Tensor:
+    """Undo `_by_group`, for an output or its LSE."""
+    kv_heads = requests.cache.heads
+    groups = x.transpose(1, 2).unflatten(2, (kv_heads, -1)).flatten(3, 4)
+    heads = groups[:, :, :, : requests.problem.heads // kv_heads].contiguous()
+    return heads.view(*requests.rows, *x.shape[4:])
 
 
 def _without_keys(requests: Requests, x: Operands) -> Result:
@@ -98,8 +132,6 @@ def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) 
         v=with_heads(x.k if x.v is None else x.v),
         q_rope=batched(x.q if x.q_rope is None else x.q_rope),
         k_rope=with_heads(x.k if x.k_rope is None else x.k_rope),
-        # With two rows, since splits lie along the batch axis.
-        out=torch.empty((2, tokens, problem.heads, cache.dim_v), device="meta"),
     )
     del strides["k_rope_h"]
     sizes = [cache.dim, cache.dim_v, *(n * strides["UNIT"] for n in strides.values())]
@@ -111,7 +143,7 @@ def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) 
         **scale_arguments(k_scale=x.k_scale, v_scale=x.v_scale),
         "table_b": 0 if x.table is None else x.table.stride(0),
         "slopes_b": problem.heads if x.slopes is not None and x.slopes.dim() == 2 else 0,
-        "requests": requests.count,
+        "batch": problem.keys.batch,
         "kv_heads": cache.heads,
         "group": problem.heads // cache.heads,
         "tokens": tokens,
@@ -128,10 +160,8 @@ def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) 
         "BLOCK_DV": _tile_width(target, cache.dim_v, cache.is_int8),
         "BLOCK_DR": _tile_width(target, requests.dim_rope, False),
         "PAGE": None if x.table is None else cache.page_size,
-        "SEARCH_STEPS": round_up(requests.count.bit_length(), 8) if requests.ragged else 0,
         "K_SCALE": cache.k_scale,
         "V_SCALE": cache.v_scale,
-        "INTEGER_PV": cache.is_int8 and target.is_ascend,
         "PRECISE_CAP": softcap is not None
         and (x.q.dtype == torch.float32 or softcap > _LARGEST_FAST_CAP),
         "P_FORMAT": options.get("p_format"),
@@ -144,70 +174,84 @@ def _plan(
     device: Device, tunable: Tunable, requests: Requests, x: Operands, **options: Any
 ) -> Callable[[Operands], Result]:
     problem, cache, target = requests.problem, requests.cache, device.target
-    if 0 in (*problem.scores_shape, requests.count, cache.pages):
+    if 0 in (*problem.scores_shape, requests.batch, cache.pages):
         return lambda x: _without_keys(requests, x)
     if not all(map(_is_ready, Operands._fields, x)):
-        meta = map(_made_ready, Operands._fields, map(masks.without_data, x))
-        ready = _plan(device, tunable, requests, Operands(*meta), **options)
-        return lambda x: ready(Operands(*map(_made_ready, Operands._fields, x)))
+        ready = _plan(device, tunable, requests, _made_ready(x), **options)
+        return lambda x: ready(_made_ready(x))
 
     arguments = _arguments(target, requests, x, **options)
     group, page, ragged = arguments["group"], arguments["PAGE"], requests.ragged
-    mean_tokens = triton.cdiv(problem.len_q, requests.count if ragged else 1)
+    mean_tokens = triton.cdiv(problem.len_q, requests.batch if ragged else 1)
     shape = tunable.shape(x.q.dtype, max(cache.dim, cache.dim_v), "causal", group * mean_tokens)
     seen = problem.keys.length
     if problem.left is not None:
         seen = min(seen, problem.left + mean_tokens)
 
+    pv = "integer" if cache.is_int8 else "float"
+    if arguments["UNIT"] == 16 and _has_assembly(device) and x.v is not None:
+        pv = "pairs" if x.v.data_ptr() % 2 == 0 else pv
+    one_token = problem.len_q <= (requests.batch if ragged else 1)
+    walk = problem
+    if ragged:
+        keys = problem.keys._replace(batch=requests.batch, length=problem.len_q)
+        walk = problem._replace(keys=keys, packing=Packing(False, None, None))
+
     def bind(config: Config) -> Callable[[Operands], Result]:
         block_m, block_n = config.block_m, config.block_n
-        one_token = problem.len_q == 1 or (ragged and problem.len_q <= requests.count)
         heads = block_m if one_token else min(triton.next_power_of_2(group), block_m)
         tokens, piece = block_m // heads, block_n
         if target.is_ascend and page is not None:
             piece = math.gcd(page, block_n)
             block_n = min(block_n, _MOST_PIECES * piece)
 
-        blocks = triton.cdiv(problem.len_q, tokens)
-        if ragged:
-            blocks = problem.len_q // tokens + requests.count
-        per_block = problem.keys.batch * cache.heads * triton.cdiv(group, heads)
-        working = max(triton.cdiv(problem.len_q, tokens), requests.count if ragged else 1)
-        slots = target.cube_cores * (1 if target.is_ascend else 2)
-        splits = options.get("num_splits") or choose_splits(per_block * working, seen, slots)
-        if per_block * blocks * splits > _MOST_TASKS:
+        compile_options = dict(config.options)
+        if page is not None and page % piece and "num_stages" in compile_options:
+            # Triton shares the stages between the gathered page numbers and the keys.
+            compile_options["num_stages"] = 2 * compile_options["num_stages"] - 1
+
+        groups = cache.heads * triton.cdiv(group, heads)
+        splits = options.get("num_splits") or choose_splits(
+            groups * requests.batch * triton.cdiv(mean_tokens, tokens), seen, _slots(target, config)
+        )
+        tasks = splits * groups * walk.blocks(problem.len_q, tokens)
+        if tasks > _MOST_TASKS:
             raise ValueError(f"num_splits is {splits}, which makes over 2^30 tasks; use fewer")
+        tables = bind_tables(device, walk, tokens, Pass(0, problem.len_q, problem.len_q))
+        by_group = target.is_ascend and tokens > 1
         launch = device.bind(
             paged_forward,
             "cube",
-            dict(config.options),
+            compile_options,
             **arguments,
-            tasks=per_block * blocks * splits,
-            blocks=blocks,
+            tasks=tasks,
             splits=splits,
             BLOCK_M=block_m,
             BLOCK_N=block_n,
             TOKENS=tokens,
             PIECE=piece,
+            PV=pv,
+            Q_BY_GROUP=by_group and cache.is_int8,
         )
-        has_edges = arguments["left"] is not None or arguments["right"] is not None
-        edge_tile, rows = Config(tokens, block_n), (splits, *requests.rows)
+        rows = (problem.keys.batch, groups, problem.len_q, heads) if by_group else requests.rows
 
         def run(x: Operands) -> Result:
-            edges = masks.edge_table(device, x.q.device, edge_tile) if has_edges else None
-            out, lse = requests.empty_outputs(x.q)
-            outs, lses = out, lse
+            out = outs = x.q.new_empty((*rows, cache.dim_v))
+            lse = lses = x.q.new_empty(rows, dtype=torch.float32)
             if splits > 1:
-                outs = x.q.new_empty((*rows, cache.dim_v), dtype=torch.float32)
-                lses = x.q.new_empty(rows, dtype=torch.float32)
+                outs, lses = lse.new_empty((splits, *out.shape)), lse.new_empty((splits, *rows))
             if ragged:  # No task writes the tokens that belong to no request.
                 lses.fill_(-math.inf)
                 if splits == 1:
                     out.zero_()
-            launch(*x, edges, outs, lses)
+            if by_group and cache.is_int8:
+                x = x._replace(q=_by_group(x.q, requests, heads))
+            launch(*x[:-1], *tables((x.starts, x.starts, None, None)), outs, lses)
             if splits > 1:
-                merge_parts(outs, lses, out, lse.mT)
-            return out, lse
+                merge_parts(outs, lses, out, lse)
+            if by_group:
+                out, lse = _by_token(out, requests), _by_token(lse, requests)
+            return out, lse.mT
 
         return run
 
@@ -216,8 +260,9 @@ def _plan(
 
 @planned
 def paged_attention(device: Device, *tensors: Any, **options: Any) -> Callable[..., Result]:
-    def operands(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Operands:
-        return Operands(q, k, v, None, None, *rest, *[None] * (7 - len(rest)))
+    def operands(*tensors: Any) -> Operands:
+        q, k, v, lengths, table, starts, *rest = tensors + (None,) * (10 - len(tensors))
+        return Operands._make([q, k, v, None, None, lengths, table, *rest, starts])
 
     requests = check_paged(*tensors, **options)
     tunable = PAGED_INT8 if requests.cache.is_int8 else PAGED
@@ -239,8 +284,9 @@ def mla_attention(device: Device, *tensors: Any, **options: Any) -> Callable[...
     ) -> Operands:
         # Ascend loads the latent again as the values: holding it for both dots fits only 32 keys.
         values = latent if device.target.is_ascend else None
-        indices = lengths, table, starts
-        return Operands(q_nope, latent, values, q_rope, rope, *indices, None, None, None, sinks)
+        return Operands(
+            q_nope, latent, values, q_rope, rope, lengths, table, None, None, None, sinks, starts
+        )
 
     run = _plan(device, MLA, check_mla(*tensors, **options), operands(*tensors), **options)
     return lambda *tensors: run(operands(*tensors))

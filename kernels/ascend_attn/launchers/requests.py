@@ -19,7 +19,7 @@ from ascend_attn.tuning.config import DTYPES
 
 PAGE_MULTIPLE = 16
 MOST_SPLITS = 256
-_MOST_KEYS = 2**29  # Positions are int32, and the kernel adds up to three of them.
+_MOST_KEYS = 2**27  # Positions and counts of blocks then stay within int32.
 _LARGEST_ROPE = 128
 
 
@@ -28,7 +28,7 @@ class Requests(NamedTuple):
 
     problem: Problem
     cache: Cache
-    count: int
+    batch: int
     ragged: bool
     dim_rope: int = 0
 
@@ -83,12 +83,13 @@ def _check_requests(
         check_shape("block_table", table, "[B, pages a request]", count, None)
         if cache.page_size % PAGE_MULTIPLE != 0:
             raise ValueError(
-                f"the cache has page size {cache.page_size}; accepted: a multiple of {PAGE_MULTIPLE}"
+                f"the cache has page size {cache.page_size}; "
+                f"accepted: a multiple of {PAGE_MULTIPLE}"
             )
         capacity = capacity * table.shape[1]
     longest = (capacity, q.shape[1])
     if any(isinstance(n, int) and n > _MOST_KEYS for n in longest):
-        raise ValueError(f"a request has room for {longest} keys and queries; accepted: up to 2^29")
+        raise ValueError(f"a request has room for {longest} keys and queries; accepted: up to 2^27")
     if num_splits is not None and not 1 <= num_splits <= MOST_SPLITS:
         raise ValueError(
             f"num_splits is {num_splits}; accepted: 1 to {MOST_SPLITS}, or None to have it chosen"

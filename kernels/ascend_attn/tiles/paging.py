@@ -29,7 +29,7 @@ def find_keys(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """(page, row, count): key `col + i` is at `row + i` of `page`, and is read if `i < count`.
 
-    `lanes` holds each i. The results are scalars if the keys lie in one page, and else like `lanes`.
+    `lanes` holds each i. The results are scalars if the keys lie in one page, or else like it.
     Keys in a page that does not exist, that ends before `low` or from `end` on are not read, and
     their page is still one of the cache's. Without a table, each request has one page of its own.
     """
@@ -60,11 +60,21 @@ def load_scales(
     stride_h: tl.tensor,
     stride_s: tl.tensor,
     count: tl.tensor,
-    lanes: tl.tensor,
+    KEYS: tl.constexpr,
+    AS_BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The scales of the keys that `find_keys` found, and 0 for those that are not read."""
+    """The scales of the keys that `find_keys` found, as a row, with 0 for those not read."""
+    lanes = tl.arange(0, KEYS)
     corner = ptr + (page * stride_b + head * stride_h + row * stride_s)
-    return tl.load(corner + lanes * stride_s, mask=lanes < count, other=0.0)
+    if AS_BLOCK:
+        # In ascendnpu-ir 1.2.0 a strided row costs a vector core, and a strided vector overflows
+        # the unified buffer. The first column of a block of 32-byte rows does neither.
+        cols = tl.arange(0, 8)[None, :]
+        valid = (lanes[:, None] < count) & (cols < 1)
+        scales = tl.sum(tl.load(corner + lanes[:, None] * stride_s + cols, valid, 0.0), 1)
+    else:
+        scales = tl.load(corner + lanes * stride_s, lanes < count, 0.0)
+    return scales[None, :]
 
 
 @triton.jit

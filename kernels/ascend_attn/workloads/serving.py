@@ -114,7 +114,8 @@ class Cached(Workload):
         call = self.inputs(device)
         rows = *self.size[:1], self.size.len_q, self.size.heads, -1
         out, q = self._bound(call)().view(rows), call["q"].view(rows)
-        options = {x: call[x] for x in ("window", "softcap", "alibi_slopes", "sinks") if x in call}
+        shared = call.keys() & {"window", "softcap", "alibi_slopes", "sinks"}
+        options = {name: call[name] for name in shared}
         options |= {"causal": True, "align": "bottom_right", "layout": "BSHD"}
 
         def keys(name: str, b: int) -> Tensor:
@@ -155,6 +156,8 @@ class Cached(Workload):
     def trips(self, arguments: Mapping[str, Any]) -> float | None:
         if "parts" in arguments:
             return float(arguments["parts"])
+        if "splits" not in arguments:
+            return 1
         return float(math.ceil(self.size.len_k / arguments["BLOCK_N"] / arguments["splits"]))
 
 
@@ -179,11 +182,16 @@ class CachedSuite(Suite):
         extra = "hif8" if shape.op == MLA.name else "alibi"
         heaviest = ("ragged", "window", "softcap", "sinks", "split", extra)
         len_q = 2 if is_short else 9
-        yield self._call(shape, len_q, 16, *heaviest)
-        if shape.dtype == "bf16":
-            yield self._call(shape, 1 if is_short else len_q, 128, "whole")
+        # Each page of a tile is unrolled, so small pages are slow to compile.
+        is_common = shape.dtype == "bf16" and shape.head_dim == self.tunable.head_dims[0]
         if shape.dtype == "fp16":
             yield self._call(shape, len_q, 0, "static", *heaviest)
+        else:
+            yield self._call(shape, len_q, 128, *heaviest)
+        if is_common:
+            yield self._call(shape, 1 if is_short else len_q, 128, "whole")
+        if is_common and is_short:
+            yield self._call(shape, 1, 16, "split")
 
     def cases(self) -> Iterator[Workload]:
         op = self.tunable.name
@@ -200,7 +208,7 @@ class CachedSuite(Suite):
         yield case(21, 64, "ragged", "softcap", *(() if op == MLA.name else ("alibi",)))
 
     def floor(self, shape: ShapeClass) -> Floor:
-        return Floor()
+        return Floor() if shape.dtype == "fp32" else Floor(True, True, True)
 
 
 @dataclass(frozen=True)
@@ -245,7 +253,7 @@ class Append(Workload):
             want = torch.zeros(call[f"{name}_cache"].shape, device=device).flatten(0, 1)
             want[call["slots"]] = new
             got = _dequantized(call[f"{name}_cache"], scale).flatten(0, 1)
-            step = scale if self.scales == "channel" else new.abs().max() / 127
+            step = call[f"{name}_scale"] if self.scales == "channel" else new.abs().max() / 127
             allowed = 1e-30 if scale is None else 0.501 * step
             errors.append(((got - want).abs() / allowed).max())
         return float(torch.stack(errors).max())

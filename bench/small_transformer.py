@@ -27,8 +27,9 @@ def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def packed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     batch, length = q.shape[:2]
     cu = torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=q.device)
-    out: Tensor = flash_attention_varlen(*(x.flatten(0, 1) for x in (q, k, v)), cu, cu, causal=True)
-    return out.view(q.shape)
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    out: Tensor = flash_attention_varlen(q, k, v, cu, cu, causal=True)
+    return out.view(batch, length, *q.shape[1:])
 
 
 class _Layer(nn.Module):

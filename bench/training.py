@@ -21,8 +21,9 @@ STEPS = 300
 
 
 def _sdpa(backend: SDPBackend, *tensors: Tensor, causal: bool, dropout_p: float = 0.0) -> Tensor:
+    q, k, v = tensors
     with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(*tensors, is_causal=causal, dropout_p=dropout_p)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, dropout_p=dropout_p)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {

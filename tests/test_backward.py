@@ -38,7 +38,7 @@ def gradients(function, *tensors):
 @pytest.mark.tails
 @pytest.mark.parametrize(
     ("len_q", "len_k"),
-    [(1, 10), (63, 128), (129, 193), slow(128, 65), slow(257, 138), slow(192, 255)],
+    [(1, 10), slow(63, 128), (129, 193), slow(128, 65), slow(257, 138), slow(192, 255)],
 )
 def test_tails(backend, len_q, len_k):
     check_gradients(*qkv(len_q, len_k, heads=2, kv_heads=1), through_lse=True)
@@ -51,12 +51,12 @@ def test_tails(backend, len_q, len_k):
         slow(256, 256, "top_left"),
         (257, 257, "top_left"),
         slow(130, 300, "top_left"),
-        (130, 300, "bottom_right"),
+        slow(130, 300, "bottom_right"),
         slow(300, 130, "top_left"),
         (300, 130, "bottom_right"),
         (140, 200, -70),
         slow(140, 200, 2**30),
-        (140, 200, -(2**30)),
+        slow(140, 200, -(2**30)),
     ],
 )
 def test_causal(backend, len_q, len_k, align):
@@ -100,7 +100,7 @@ def test_every_option_at_once(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, *map(slow, DTYPES[::2])], ids=str)
-@pytest.mark.parametrize("dim", [40, 59, 128, 160, 512])
+@pytest.mark.parametrize("dim", [slow(40), 59, 128, slow(160), 512])
 def test_head_sizes(dim, dtype):
     check_gradients(*qkv(40, 70, dim, dtype=dtype), causal=True, align="bottom_right")
 
@@ -115,7 +115,12 @@ def test_grouped_heads_in_bshd():
     check_gradients(*(x.transpose(1, 2) for x in tensors), layout="BSHD", through_lse=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 1, 150), slow((2, 1, 140, 1)), slow((140, 150))], ids=str)
+def test_bool_key_mask():
+    check_gradients(*qkv(40, 150, batch=2), randn(2, 1, 1, 150) > -1, sinks=randn(1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2, 1, 1, 150), (2, 1, 140, 1), (140, 150)], ids=str)
 def test_bool_mask(backend, shape):
     check_gradients(*qkv(140, 150, batch=2), randn(*shape) > -1, sinks=randn(1), through_lse=True)
 

@@ -15,6 +15,9 @@ from ascend_attn import (
 )
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.kernels import flash as flash_kernel
+from ascend_attn.toolchain.check import compile_launches
+from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.toolchain.standin import StandInNpu
 from ascend_attn.workloads.attention import INT8_TOLERANCE
 from support.attention import DEVICE, assert_same_bits, randn
 from support.gradients import check_packed, offsets, packed_qkv, poison_unused
@@ -174,6 +177,21 @@ def test_one_long_sequence_among_short_ones_keeps_every_core_busy(monkeypatch, c
     with devices.using(strict(ascend_target("cpu", 20, 40))):
         flash_attention_varlen(*packed_qkv(5600, 5600, 16, heads=1), cu, cu, causal=causal)
     assert 0 < max(tiles) <= 1.1 * sum(tiles) / len(tiles)
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize(
+    ("op", "kernels"),
+    [(flash_attention_varlen, 3), pytest.param(int8_attention_varlen, 5, marks=pytest.mark.slow)],
+)
+@pytest.mark.parametrize("dim", [pytest.param(64, marks=pytest.mark.slow), 128])
+def test_the_forward_kernels_meet_the_dense_floors_on_ascend(op, kernels, dim):
+    q, cu = torch.empty(3000, 2, dim, dtype=torch.bfloat16), offsets([3000]).cpu()
+    with StandInNpu(PARTS[DEFAULT_PART]).active() as npu:
+        op(q, q, q, cu, cu, causal=True)
+    checked = compile_launches((launch, None) for launch in npu.launches)
+    assert len({id(x.launch.source) for x in checked}) == kernels
+    assert [fault for x in checked for fault in x.faults()] == []
 
 
 def test_opcheck():

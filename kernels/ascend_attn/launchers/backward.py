@@ -233,6 +233,7 @@ class _Planner:
         assert mask is not None
         sizes = (*[1] * (4 - mask.dim()), *mask.shape)
         batch, heads, len_q, len_k = problem.scores_shape
+        result: tuple[int, ...]
         if sizes[2] == 1:
             form, result = "key", (batch, heads, 1, len_k)
         elif sizes[3] == 1:

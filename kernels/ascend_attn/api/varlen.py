@@ -73,7 +73,7 @@ def flash_attention_varlen(
     rest = {"seqused_q": seqused_q, "seqused_k": seqused_k, "alibi_slopes": alibi_slopes}
     check_tensors(5, q=q, k=k, v=v, **index, **rest, sinks=sinks)
     options = geometry(causal, align, scale, window, "BHSD")
-    options |= _hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    options.update(_hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k))
     typed("return_lse", return_lse, bool)
     seed = add_weight_options(options, q, softcap, dropout_p, p_format)
     result = flash.flash_attention_varlen(
@@ -108,7 +108,7 @@ def int8_attention_varlen(
     used = {"seqused_q": seqused_q, "seqused_k": seqused_k}
     check_tensors(5, q=q, k=k, v=v, **index, **used)
     options = geometry(causal, align, scale, window, "BHSD")
-    options |= _hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    options.update(_hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k))
     typed("return_lse", return_lse, bool)
     result = int8.int8_attention_varlen(
         q, k, v, *index.values(), *used.values(), pv=typed("pv", pv, str), **options

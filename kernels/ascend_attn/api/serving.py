@@ -16,8 +16,6 @@ from ascend_attn.api.arguments import (
 )
 from ascend_attn.ops import serving as ops
 
-__all__ = ["append_kv", "mla_attention", "paged_attention"]
-
 
 def _options(causal: Any, scale: Any, window: Any, softcap: Any, num_splits: Any) -> dict[str, Any]:
     options = geometry(False, "top_left", scale, window, "BHSD")

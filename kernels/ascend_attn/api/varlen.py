@@ -17,8 +17,6 @@ from ascend_attn.api.arguments import (
 from ascend_attn.api.flash import PFormat, add_weight_options
 from ascend_attn.ops import flash, int8
 
-__all__ = ["flash_attention_varlen", "int8_attention_varlen"]
-
 
 def _hints(**longest: Any) -> dict[str, Any]:
     for name, value in longest.items():

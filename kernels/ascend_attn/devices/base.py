@@ -41,6 +41,8 @@ class Target:
 class Device(ABC):
     """One place where kernels run."""
 
+    interprets = False
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self._failures: dict[Hashable, str] = {}

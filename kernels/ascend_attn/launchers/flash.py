@@ -74,6 +74,10 @@ def without_keys(problem: Problem, like: Tensor, sinks: Tensor | None = None) ->
     return out.zero_(), lse.fill_(-math.inf) if sinks is None else lse.copy_(sinks[:, None])
 
 
+def needs_precise_cap(softcap: float | None, dtype: torch.dtype) -> bool:
+    return softcap is not None and (dtype == torch.float32 or softcap > _LARGEST_FAST_CAP)
+
+
 def _scale_at(target: Target, problem: Problem, biased: bool) -> str:
     """The cheapest place to apply the scale that cannot overflow."""
     if target.is_ascend:
@@ -104,8 +108,7 @@ def score_arguments(
         "SCALE_AT": _scale_at(
             target, problem, biased or (mask is not None and mask.is_floating_point())
         ),
-        "PRECISE_CAP": softcap is not None
-        and (keys.dtype == torch.float32 or softcap > _LARGEST_FAST_CAP),
+        "PRECISE_CAP": needs_precise_cap(softcap, keys.dtype),
     }
 
 

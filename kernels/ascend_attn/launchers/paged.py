@@ -11,7 +11,7 @@ from torch import Tensor
 from ascend_attn.devices import Device, Target
 from ascend_attn.kernels.paged import paged_forward
 from ascend_attn.launchers.cache import scale_arguments, with_heads
-from ascend_attn.launchers.flash import _LARGEST_FAST_CAP, Result
+from ascend_attn.launchers.flash import Result, needs_precise_cap
 from ascend_attn.launchers.merge import merge_parts
 from ascend_attn.launchers.operands import tile_width
 from ascend_attn.launchers.packing import Pass, bind_tables
@@ -93,7 +93,7 @@ def _slots(target: Target, config: Config) -> int:
 
 def _has_assembly(device: Device) -> bool:
     """Whether kernels may hold NVIDIA's assembly, which the interpreter cannot run."""
-    return not device.target.is_ascend and not hasattr(device, "interpret")
+    return not device.target.is_ascend and not device.interprets
 
 
 def _by_group(q: Tensor, requests: Requests, heads: int) -> Tensor:
@@ -162,8 +162,7 @@ def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) 
         "PAGE": None if x.table is None else cache.page_size,
         "K_SCALE": cache.k_scale,
         "V_SCALE": cache.v_scale,
-        "PRECISE_CAP": softcap is not None
-        and (x.q.dtype == torch.float32 or softcap > _LARGEST_FAST_CAP),
+        "PRECISE_CAP": needs_precise_cap(softcap, x.q.dtype),
         "P_FORMAT": options.get("p_format"),
         "ON_CUBE": target.is_ascend,
         "TO_INT": target.to_int,

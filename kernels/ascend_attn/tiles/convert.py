@@ -8,10 +8,7 @@ bits of a float's mantissa and reinterprets, which pays where that unit is slow 
 import triton
 import triton.language as tl
 
-try:
-    import triton.language.extra.cann.extension as _ascend
-except ImportError:  # Triton-Ascend 3.2.0 has `overflow_mode` on the core cast.
-    _ascend = tl
+from ascend_attn.tiles.vendor import ascend
 
 _MAGIC = tl.constexpr(1.5 * 2**23)  # Floats near it are one apart.
 _MAGIC_BITS = tl.constexpr(0x4B400000)
@@ -36,7 +33,7 @@ def round_to_int8(
     if HOW == "magic":
         y = shifted.to(tl.int32, bitcast=True).to(tl.int8)
     elif HOW == "saturate":
-        y = _ascend.cast(shifted - _MAGIC, tl.int8, overflow_mode="saturate")
+        y = ascend.cast(shifted - _MAGIC, tl.int8, overflow_mode="saturate")
     else:
         y = (shifted - _MAGIC).to(tl.int8)
     return y

@@ -9,11 +9,7 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.schedule import clamp
-
-try:
-    import triton.language.extra.cann.extension as _ascend
-except ImportError:  # Triton-Ascend 3.2.0 has the slices in the core language.
-    _ascend = tl
+from ascend_attn.tiles.vendor import ascend
 
 
 @triton.jit
@@ -83,9 +79,9 @@ def put_columns(tile: tl.tensor, piece: tl.tensor, START: tl.constexpr) -> tl.te
     if piece.shape[-1] == tile.shape[-1]:
         tile = piece
     elif len(tile.shape) == 1:  # As a tile of one row, it would cost a vector core.
-        tile = _ascend.insert_slice(tile, piece, [START], piece.shape, [1])
+        tile = ascend.insert_slice(tile, piece, [START], piece.shape, [1])
     else:
-        tile = _ascend.insert_slice(tile, piece, [0, START], piece.shape, [1, 1])
+        tile = ascend.insert_slice(tile, piece, [0, START], piece.shape, [1, 1])
     return tile
 
 
@@ -93,7 +89,7 @@ def put_columns(tile: tl.tensor, piece: tl.tensor, START: tl.constexpr) -> tl.te
 def take_columns(tile: tl.tensor, START: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
     """COLS columns of `tile` from START."""
     if tile.shape[1] > COLS:
-        tile = _ascend.extract_slice(tile, [0, START], [tile.shape[0], COLS], [1, 1])
+        tile = ascend.extract_slice(tile, [0, START], [tile.shape[0], COLS], [1, 1])
     return tile
 
 

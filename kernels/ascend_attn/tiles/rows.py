@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.quantize import TINY
-from ascend_attn.tiles.softmax import NEG_INF, exp, larger
+from ascend_attn.tiles.softmax import LOWEST, NEG_INF, exp, larger
 
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
 _HUGE = tl.constexpr(1e30)  # From TINY up to this, 1 / top is a normal float.
 
 
@@ -81,7 +80,7 @@ def store_values(
 @triton.jit
 def no_values(ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A top below any other, and a total of nothing."""
-    return tl.full([ROWS, COLS], _LOWEST, tl.float32), tl.full([ROWS, COLS], 0.0, tl.float32)
+    return tl.full([ROWS, COLS], LOWEST, tl.float32), tl.full([ROWS, COLS], 0.0, tl.float32)
 
 
 @triton.jit
@@ -90,7 +89,7 @@ def top_of(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "sum":
         top = tl.full([1, 1], 1.0, tl.float32)
     elif KIND == "softmax":
-        top = larger(tl.reduce(x, AXIS, larger, keep_dims=True), _LOWEST)
+        top = larger(tl.reduce(x, AXIS, larger, keep_dims=True), LOWEST)
     else:
         top = larger(tl.reduce(tl.abs(x), AXIS, larger, keep_dims=True), TINY)
         if KIND == "l2":

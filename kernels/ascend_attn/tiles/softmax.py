@@ -8,22 +8,21 @@ it in the subtraction, for free. With `None` the scores are final and the expone
 Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2.
 """
 
-import importlib.util
-
 import triton
 import triton.language as tl
 
+from ascend_attn.tiles.vendor import FOR_ASCEND
+
 NEG_INF = tl.constexpr(float("-inf"))
 LOG2E = tl.constexpr(1.4426950408889634)
-_FOR_ASCEND = tl.constexpr(importlib.util.find_spec("triton.backends.ascend") is not None)
 _LN2 = tl.constexpr(0.6931471805599453)
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     """NVIDIA's `exp` spends three more instructions on denormals; Ascend has no `exp2`."""
-    return tl.exp(x) if _FOR_ASCEND else tl.exp2(x * LOG2E)
+    return tl.exp(x) if FOR_ASCEND else tl.exp2(x * LOG2E)
 
 
 @triton.jit
@@ -41,7 +40,7 @@ def row_maximum(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def softmax_start(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The running maximum and sum of no keys."""
-    return tl.full([ROWS], _LOWEST, tl.float32), tl.full([ROWS], 0.0, tl.float32)
+    return tl.full([ROWS], LOWEST, tl.float32), tl.full([ROWS], 0.0, tl.float32)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def test_int8_pads_other_head_sizes(dim):
 
 
 @both_checks
-@pytest.mark.parametrize(("dim", "dim_v"), [(192, 128), (59, 40), (32, 256)])
+@pytest.mark.parametrize(("dim", "dim_v"), [(192, 128), (59, 40), (32, 256), (100, 20)])
 def test_values_of_another_width(backend, check, dim, dim_v):
     check(*qkv(40, 270, dim, dim_v=dim_v))
 
@@ -77,7 +77,7 @@ VIEWS = {
 
 @both_ops
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_view_gives_the_contiguous_result(op, view):
+def test_a_view_gives_the_contiguous_result(backend, op, view):
     inputs = [x.contiguous() for x in qkv(20, 270, heads=2)]
     assert_same_bits(op(*map(VIEWS[view], inputs)), op(*inputs))
 

@@ -7,6 +7,7 @@ deterministic. The price is that both kernels rebuild the weights.
 import triton.language as tl
 
 from ascend_attn.tiles.bias import add_biases, scale_and_cap
+from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.dropout import KEYS, QUERIES, dropout_codes, kept
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
@@ -156,8 +157,8 @@ def flash_backward_q(
             v = load_rows(
                 v_ptr, k_at, kv_h, col, v_b, v_h, v_s, cols, BLOCK_N, BLOCK_DV, DV, UNIT, LOAD
             )
-            capped = tl.dot(q, tl.trans(k), input_precision="ieee")
-            dp = tl.dot(do, tl.trans(v), input_precision="ieee")
+            capped = dot(q, tl.trans(k), None)
+            dp = dot(do, tl.trans(v), None)
             capped = scale_and_cap(capped, scale, softcap, SCALE_AT, PRECISE_CAP)
             offset = b * mask_b + h * mask_h
             scores = add_biases(
@@ -293,8 +294,8 @@ def flash_backward_kv(
             delta = tl.load(stats_at(stats, stats_tiles, col, BLOCK_N, DELTA))
             slope = None if slopes_ptr is None else tl.load(slopes_ptr + b * slopes_b + h)
 
-            capped = tl.dot(k, tl.trans(q), input_precision="ieee")
-            dp = tl.dot(v, tl.trans(do), input_precision="ieee")
+            capped = dot(k, tl.trans(q), None)
+            dp = dot(v, tl.trans(do), None)
             capped = scale_and_cap(capped, scale, softcap, SCALE_AT, PRECISE_CAP)
             offset = b * mask_b + h * mask_h
             scores = add_biases(

@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from ascend_attn.tiles.bias import add_biases, scale_and_cap
+from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.dropout import KEYS, QUERIES, dropout_codes, kept
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
@@ -107,7 +108,7 @@ def flash_forward(
             k = load_rows(
                 k_ptr, k_at, kv_h, col, k_b, k_h, k_s, cols, BLOCK_N, BLOCK_D, D, UNIT, LOAD
             )
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            scores = dot(q, tl.trans(k), None)
             scores = scale_and_cap(scores, scale, softcap, SCALE_AT, PRECISE_CAP)
             offset = b * mask_b + h * mask_h
             scores = add_biases(
@@ -123,7 +124,7 @@ def flash_forward(
             v = load_rows(
                 v_ptr, k_at, kv_h, col, v_b, v_h, v_s, cols, BLOCK_N, BLOCK_DV, DV, UNIT, LOAD
             )
-            acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+            acc = dot(p.to(v.dtype), v, acc * rescale[:, None])
 
         if seed_ptr is not None:
             acc *= gain

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.bias import add_biases, scale_and_cap
+from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.dropout import KEYS, QUERIES, dropout_codes, kept
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
@@ -116,8 +117,8 @@ def flash_backward_mask(
             share = tl.load(stats_at(stats, stats_tiles, row, BLOCK_M, SHARE))
             slope = None if slopes_ptr is None else tl.load(slopes_ptr + b * slopes_b + h)
 
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-            dp = tl.dot(do, tl.trans(v), input_precision="ieee")
+            scores = dot(q, tl.trans(k), None)
+            dp = dot(do, tl.trans(v), None)
             scores = scale_and_cap(scores, scale, softcap, SCALE_AT, PRECISE_CAP)
             lead, offset = position + row - col, b * mask_b + h * mask_h
             scores = add_biases(

@@ -154,7 +154,7 @@ def _plan_attention(
     longest = None if problem.packing is None else problem.packing.longest_k
     lengths = packing.Pass(1, keys.length, keys.length if longest is None else longest)
     shape = INT8[pv].shape(keys.dtype, max(dim, dim_v), kind, lengths.typical)
-    like_q = torch.empty_strided(q.shape, q.stride(), dtype=q.dtype, device="meta")
+    q_rows = quantize.Rows(target, q)
     biased = mask is not None and mask.is_floating_point()
     v_transposed = integer and not target.is_ascend
     v_tile = [dim_v, INT8_KEY_TILE] if v_transposed else [INT8_KEY_TILE, dim_v]
@@ -186,7 +186,7 @@ def _plan_attention(
             V_TRANSPOSED=v_transposed,
         )
 
-        quantize_q = quantize.plan_q(device, problem, like_q, q_tile)
+        quantize_q = quantize.plan_q(device, problem, q_rows, q_tile)
 
         def blocks(buffer: Tensor, rows: int, cols: int) -> Any:
             return describe_blocks(buffer, rows, cols) if load == "descriptor" else buffer

@@ -18,7 +18,10 @@ _Geometry = tuple[list[int], list[int]]
 
 def tile_width(target: Target, dim: int) -> int:
     # Triton-Ascend 3.2.2 fails on loads that mask the head dimension, and needs none.
-    return dim if target.any_width else max(triton.next_power_of_2(dim), SMALLEST_TILE)
+    if target.any_width:
+        return dim
+    # On Hopper, Triton 3.6 and 3.7 can read outside shared memory when a dot is under 64 wide.
+    return max(triton.next_power_of_2(dim), SMALLEST_TILE if target.is_ascend else 64)
 
 
 def _geometry(tensor: Tensor, layout: str) -> _Geometry | None:

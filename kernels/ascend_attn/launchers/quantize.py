@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from ascend_attn.devices import Device
+from ascend_attn.devices import Device, Target
 from ascend_attn.kernels.quantize import channel_means, quantize_keys_values, quantize_queries
 from ascend_attn.launchers import packing
 from ascend_attn.launchers.plan import Tuned, planned
@@ -21,7 +20,7 @@ from ascend_attn.launchers.problem import (
     check_keys,
     check_like,
 )
-from ascend_attn.launchers.strides import has_dense_rows, stride_arguments
+from ascend_attn.launchers.strides import has_dense_rows, live_strides, stride_arguments
 from ascend_attn.tuning.config import Config, Tunable
 
 HEAD_DIMS = (64, 128, 256)
@@ -104,20 +103,28 @@ def padded_dim(dim: int) -> int:
     return next(size for size in HEAD_DIMS if dim <= size)
 
 
-def _is_ready(x: Tensor) -> bool:
-    return x.shape[-1] == padded_dim(x.shape[-1]) and has_dense_rows(x)
+class Rows:
+    """How the quantiser reads a tensor: in place, or from a copy with zero channels added."""
 
+    def __init__(self, target: Target, x: Tensor) -> None:
+        width = padded_dim(x.shape[-1])
+        # On NVIDIA the width of a load sets the order of the sums, so alignment would change bits.
+        aligned = x.data_ptr() % 16 == 0 and all(s % 8 == 0 for s in live_strides(x)[:-1])
+        in_place = x.shape[-1] == width and has_dense_rows(x) and (aligned or target.is_ascend)
+        self._padded = None if in_place else (*x.shape[:-1], width)
+        self.like = (
+            torch.empty_strided(x.shape, x.stride(), device="meta")
+            if self._padded is None
+            else torch.empty(self._padded, device="meta")
+        )
+        """The shape and strides that the kernel sees."""
 
-def _make_ready(x: Tensor) -> Tensor:
-    """Dense rows of 64, 128 or 256 channels. Zero channels change no score."""
-    return x if _is_ready(x) else F.pad(x, (0, padded_dim(x.shape[-1]) - x.shape[-1])).contiguous()
-
-
-def _as_read(x: Tensor) -> Tensor:
-    """The shape and strides that `_make_ready` gives, without the copy."""
-    return (
-        x if _is_ready(x) else x.new_empty((*x.shape[:-1], padded_dim(x.shape[-1])), device="meta")
-    )
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._padded is None:
+            return x
+        copy = x.new_zeros(self._padded)
+        copy[..., : x.shape[-1]] = x
+        return copy
 
 
 def _per_key(key_mask: Tensor) -> Tensor:
@@ -182,7 +189,8 @@ def plan_kv(
         tiles = varlen.blocks(keys.length, INT8_KEY_TILE)
     target, integer = device.target, pv == "int8"
     dim, dim_v = padded_dim(keys.dim), padded_dim(keys.dim_v)
-    arguments = stride_arguments(layout, k=_as_read(k), v=_as_read(v)) | {
+    k_rows, v_rows = Rows(device.target, k), Rows(device.target, v)
+    arguments = stride_arguments(layout, k=k_rows.like, v=v_rows.like) | {
         "heads": keys.heads,
         "length": keys.length,
         "D": dim,
@@ -223,7 +231,7 @@ def plan_kv(
                 weight = kept.float() / kept.sum(-1, keepdim=True).clamp(min=1)
             k_parts = kv.k_mean.new_empty((heads, _PARTS, dim))
             v_parts = kv.k_mean.new_empty((heads, _PARTS, dim_v)) if integer else None
-            inputs = _make_ready(k), _make_ready(v), weight, k_parts, v_parts
+            inputs = k_rows(k), v_rows(v), weight, k_parts, v_parts
             v_extras = (kv.v_scale, kv.v_sums, kv.v_size) if integer else (None, None, None)
             sum_parts(*inputs, spans)
             quantize(*inputs, kv.k, kv.k_scale, kv.k_mean, kv.v, *v_extras, spans, owners)
@@ -236,11 +244,11 @@ def plan_kv(
 
 
 def plan_q(
-    device: Device, problem: Problem, q: Tensor, tile: int
+    device: Device, problem: Problem, q_rows: Rows, tile: int
 ) -> Callable[[Tensor, Tensor, packing.Index], tuple[Tensor, Tensor, Tensor]]:
     """A function of (q, k_mean, index) that gives Q times the scale in int8, each row's scale and
     each row's shift, with every head padded to whole tiles."""
-    dim, strides = padded_dim(problem.keys.dim), stride_arguments(problem.layout, q=_as_read(q))
+    dim, strides = padded_dim(problem.keys.dim), stride_arguments(problem.layout, q=q_rows.like)
     rows = problem.heads * problem.blocks(problem.len_q, tile) * tile
 
     def bind(config: Config) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
@@ -269,9 +277,9 @@ def plan_q(
                 k_mean.new_empty(rows),
                 k_mean.new_empty(rows),
             )
-            launch(_make_ready(q), k_mean, *outputs, *tables(index))
+            launch(q_rows(q), k_mean, *outputs, *tables(index))
             return outputs
 
         return run
 
-    return Tuned(device, QUANTIZE.shape(q.dtype, dim), bind)
+    return Tuned(device, QUANTIZE.shape(problem.keys.dtype, dim), bind)

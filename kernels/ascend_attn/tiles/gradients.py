@@ -11,6 +11,7 @@ The statistics are planes of one fp32 buffer, each head padded to STATS_TILE:
 import triton
 import triton.language as tl
 
+from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.packing import first_tile
 from ascend_attn.tiles.softmax import LOG2E, NEG_INF, exp
 
@@ -77,7 +78,7 @@ def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, one: tl.tensor) -> tl
     1 only at run time moves the sum to the vector cores.
     """
     if one is None:
-        acc = tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
+        acc = dot(a.to(b.dtype), b, acc)
     else:
-        acc += tl.dot(a.to(b.dtype), b, input_precision="ieee") * one
+        acc += dot(a.to(b.dtype), b, None) * one
     return acc

@@ -177,3 +177,14 @@ def test_the_command_never_passes_a_fallback_off_as_the_config(tmp_path, capsys)
     config = Config(128, 512, options=(("multibufer", True),))
     assert check_file(tmp_path / "typo.json", config, "--target", "Ascend910B3") == 1
     assert "multibufer" in capsys.readouterr().err
+
+
+def test_a_crash_of_the_compiler_is_tried_again_and_never_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
+    crashes, real = (
+        [compiler.Report("bishengir-compile ended with status -11")] * 4,
+        compiler._compile,
+    )
+    monkeypatch.setattr(compiler, "_compile", lambda s: crashes.pop() if crashes else real(s))
+    assert not compiled_sample().report.fits
+    assert compiled_sample().report.fits

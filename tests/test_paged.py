@@ -109,6 +109,10 @@ def test_kinds_of_scales(backend, int8):
     Batch([100], page=128, int8=int8).check()
 
 
+def test_channel_scales_at_head_size_128():
+    Batch([333], 3, page=0, heads=8, dim=128, dtype=torch.bfloat16, int8=CHANNEL).check()
+
+
 @both_caches
 @pytest.mark.parametrize("len_q", [1, [1, 20, 3]], ids=["decode", "mixed"])
 def test_every_option_at_once(backend, len_q, int8):

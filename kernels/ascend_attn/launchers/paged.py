@@ -165,7 +165,8 @@ def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) 
         "PRECISE_CAP": needs_precise_cap(softcap, x.q.dtype),
         "P_FORMAT": options.get("p_format"),
         "ON_CUBE": target.is_ascend,
-        "TO_INT": target.to_int,
+        # With the magic conversion, Triton 3.6 on Hopper gave Q only 8 bits under channel scales.
+        "TO_INT": target.to_int if target.is_ascend else "native",
     }
 
 

@@ -16,7 +16,10 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     M: tl.constexpr = a.shape[0]
     K: tl.constexpr = a.shape[1]
     if FOR_ASCEND or a.dtype != tl.float32:
-        acc = tl.dot(a, b, acc, input_precision="ieee")
+        if acc is None:  # Triton 3.2 takes a `None` that came in as an argument for a tile.
+            acc = tl.dot(a, b, input_precision="ieee")
+        else:
+            acc = tl.dot(a, b, acc, input_precision="ieee")
     else:
         RUNS: tl.constexpr = 16 if K > 256 else K // 16
         a_runs = tl.permute(tl.reshape(a, (M, RUNS, K // RUNS)), (1, 0, 2))

@@ -25,6 +25,7 @@ from ascend_attn.toolchain.listing import Listing, Work, read_listing
 from ascend_attn.toolchain.standin import Source
 
 _TIMEOUT_S = 300
+_TRIES = 3  # ascendnpu-ir 1.2.0 dies of a signal on about one run in a thousand.
 _FRONT_END = threading.Lock()
 # The last stage needs `hivmc`, which only CANN has. Stopping there, and only there, is a success.
 _ONLY_HIVMC_MISSING = "External hivmc run fails"
@@ -203,10 +204,12 @@ def compile_source(source: Source) -> Report:
             work = {key: Work(**listing[key]) for key in ("per_task", "per_trip")}
             saved["listing"] = Listing(**listing | work)
         return Report(**saved)
-    try:
-        report = _compile(source)
-    except subprocess.TimeoutExpired:
-        return Report(f"bishengir-compile did not finish in {_TIMEOUT_S} s")
-    if "status -" not in (report.error or ""):  # A signal may have come from outside.
-        cache.write(name, dataclasses.asdict(report))
+    for _ in range(_TRIES):
+        try:
+            report = _compile(source)
+        except subprocess.TimeoutExpired:
+            return Report(f"bishengir-compile did not finish in {_TIMEOUT_S} s")
+        if "status -" not in (report.error or ""):
+            cache.write(name, dataclasses.asdict(report))
+            break
     return report

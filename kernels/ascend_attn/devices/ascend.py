@@ -60,8 +60,8 @@ class AscendDevice(Device):
         return run
 
     def is_capturing(self) -> bool:
-        # Early builds of torch_npu 2.6 have graphs but not this function.
-        return bool(getattr(self.npu, "is_current_stream_capturing", bool)())
+        with self.npu.device(self.index):
+            return bool(self.npu.is_current_stream_capturing())
 
     def synchronize(self) -> None:
         self.npu.synchronize(self.index)

@@ -74,6 +74,9 @@ class Driver:
     def get_device_properties(self, device: int) -> dict[str, int]:
         return {"num_aicore": self.part.cube_cores, "num_vectorcore": self.part.vector_cores}
 
+    def is_current_stream_capturing(self) -> bool:
+        return False
+
     def synchronize(self, device: int) -> None:
         """Nothing is ever in flight."""
 

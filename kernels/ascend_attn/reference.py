@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -147,3 +147,14 @@ def float_tolerance(plain: Tensor, exact: Tensor) -> float:
     info = torch.finfo(plain.dtype)
     rounding = info.eps * max(float(exact.abs().max()), info.tiny)
     return 2 * float((plain.double() - exact).abs().max()) + rounding
+
+
+def error_share(out: Tensor, plain: Tensor, exact: Tensor) -> float:
+    """The largest error as a share of `float_tolerance`: at most 1 is right."""
+    largest = float((out.to(exact.device).double() - exact).abs().max())
+    return largest / float_tolerance(plain, exact)
+
+
+def worst(errors: Iterable[float]) -> float:
+    """The largest error. Unlike `max`, it keeps a NaN wherever that stands."""
+    return max(errors, key=lambda error: (math.isnan(error), error))

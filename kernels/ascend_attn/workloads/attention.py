@@ -16,7 +16,7 @@ from ascend_attn.launchers.flash import FLASH
 from ascend_attn.launchers.int8 import INT8
 from ascend_attn.launchers.quantize import QUANTIZE
 from ascend_attn.tuning.config import DTYPES, MASKS, TUNABLES, ShapeClass
-from ascend_attn.workloads.base import Floor, Size, Suite, Workload
+from ascend_attn.workloads.base import Floor, Size, Suite, Workload, seeded_normal
 
 INT8_TOLERANCE = 0.017
 """The relative error allowed on Gaussian inputs."""
@@ -69,13 +69,7 @@ class Attention(Workload):
     ) -> tuple[list[Tensor], dict[str, Any]]:
         """Q, K and V, and the keywords that flash attention and the reference share."""
         batch, heads, kv_heads, len_q, len_k, dim = self.size
-        where = device if device.type == "cuda" else torch.device("cpu")
-        generator = torch.Generator(where).manual_seed(0)
-
-        def normal(*shape: int) -> Tensor:
-            if not values:
-                return torch.empty(shape, device=device)
-            return torch.randn(shape, generator=generator, device=where).to(device)
+        normal = seeded_normal(device, values)
 
         def operand(heads: int, length: int, dim: int) -> Tensor:
             # With "junk", NaN follows each head's last row.
@@ -121,7 +115,8 @@ class Attention(Workload):
         tensors, options = self.inputs(device)
         out = self.function(*tensors, **options)
         if math.prod(self.size[:2]) * self.size.len_q * self.size.len_k > _CHECKED_SCORES:
-            return max(self._error_of_part(out, tensors, options, last) for last in (False, True))
+            ends = (self._error_of_part(out, tensors, options, last) for last in (False, True))
+            return reference.worst(ends)
         return self._error(out, tensors, options)
 
     def _error(self, out: Tensor, tensors: list[Tensor], options: dict[str, Any]) -> float:
@@ -129,8 +124,7 @@ class Attention(Workload):
         if self.op != FLASH.name:
             return reference.relative_error(out, exact) / INT8_TOLERANCE
         plain, _ = reference.attention(*tensors, **options, dtype=out.dtype)
-        worst = float((out.to(exact.device).double() - exact).abs().max())
-        return worst / reference.float_tolerance(plain, exact)
+        return reference.error_share(out, plain, exact)
 
     def _error_of_part(
         self, out: Tensor, tensors: list[Tensor], options: dict[str, Any], last: bool

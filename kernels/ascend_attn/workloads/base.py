@@ -35,6 +35,19 @@ class Floor:
     block_n: int = 0
 
 
+def seeded_normal(device: torch.device, values: bool = True) -> Callable[..., torch.Tensor]:
+    """A `torch.randn` for `device` that always gives the same series; or `torch.empty`."""
+    where = device if device.type == "cuda" else torch.device("cpu")
+    generator = torch.Generator(where).manual_seed(0)
+
+    def normal(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if not values:
+            return torch.empty(shape, dtype=dtype, device=device)
+        return torch.randn(shape, generator=generator, device=where, dtype=dtype).to(device)
+
+    return normal
+
+
 class Workload(ABC):
     """One call of a public function. Subclasses are frozen dataclasses, so they cross processes."""
 

@@ -12,7 +12,7 @@ from ascend_attn import reference
 from ascend_attn.api.merge import merge_attention
 from ascend_attn.launchers.merge import MERGE
 from ascend_attn.tuning.config import DTYPES, ShapeClass
-from ascend_attn.workloads.base import Size, Suite, Workload
+from ascend_attn.workloads.base import Size, Suite, Workload, seeded_normal
 
 
 def merge_by_definition(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,9 +41,9 @@ class Merge(Workload):
         return MERGE.shape(DTYPES[self.dtype], self.dim, length=self.rows)
 
     def _inputs(self) -> tuple[Tensor, Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        outs = torch.randn(self.parts, 1, 1, self.rows, self.dim, generator=generator)
-        lses = torch.randn(outs.shape[:-1], generator=generator) * 3
+        normal = seeded_normal(torch.device("cpu"))
+        outs = normal(self.parts, 1, 1, self.rows, self.dim)
+        lses = normal(*outs.shape[:-1]) * 3
         return outs.to(DTYPES[self.dtype]), lses.masked_fill(lses < -2, -math.inf)
 
     def _call(self, merge: Callable[..., Any], outs: Tensor, lses: Tensor) -> list[Tensor]:
@@ -61,10 +61,7 @@ class Merge(Workload):
         outs, lses = self._inputs()
         plain = self._call(merge_by_definition, outs, lses)
         exact = self._call(merge_by_definition, outs.double(), lses.double())
-        return max(
-            float((got.cpu() - b).abs().max()) / reference.float_tolerance(a, b)
-            for got, a, b in zip(self.prepare(device)(), plain, exact, strict=True)
-        )
+        return reference.worst(map(reference.error_share, self.prepare(device)(), plain, exact))
 
     def small(self) -> "Merge":
         return replace(self, parts=3, rows=dict(MERGE.lengths)[self.shape.length] + 37)

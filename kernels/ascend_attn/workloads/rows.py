@@ -13,7 +13,7 @@ from ascend_attn import reference
 from ascend_attn.api.rows import normalize_rows, quantize_absmax, softmax
 from ascend_attn.launchers.rows import LARGEST, NARROW, PRODUCT, TUNABLE_OF_KIND
 from ascend_attn.tuning.config import DTYPES, ShapeClass
-from ascend_attn.workloads.base import Size, Suite, Workload
+from ascend_attn.workloads.base import Size, Suite, Workload, seeded_normal
 
 _CHECKED_ROWS = 300  # At each end of the matrix.
 
@@ -34,7 +34,7 @@ def absmax_error(x: Tensor, values: Tensor, scale: Tensor) -> float:
     x, step = x.double(), scale.double()[..., None]
     exact = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     errors = (values - x / step).abs() / (0.5 + 1e-4), (step / exact - 1).abs() / 1e-6
-    return float(torch.stack([error.max() for error in errors]).max())
+    return reference.worst(float(error.max()) for error in errors)
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,13 @@ class Rows(Workload):
         return tunable.shape(DTYPES[self.dtype], self.width)
 
     def inputs(self, device: torch.device, values: bool = True) -> tuple[Tensor, Tensor | None]:
-        where = device if device.type == "cuda" else torch.device("cpu")
-        generator = torch.Generator(where).manual_seed(0)
+        draw = seeded_normal(device, values)
 
         def normal(*shape: int) -> Tensor:
-            x = torch.empty(shape, device=where)
-            if values:  # The mean keeps a sum from cancelling.
-                x.normal_(0.5 if self.kind == "sum" else 0, generator=generator)
-            return x.to(device, DTYPES[self.dtype])
+            x = draw(*shape)
+            if self.kind == "sum":  # The mean keeps a sum from cancelling.
+                x += 0.5
+            return x.to(DTYPES[self.dtype])
 
         if self.depth:
             return normal(self.rows, self.depth), normal(self.width, self.depth) / self.depth
@@ -91,7 +90,7 @@ class Rows(Workload):
         weight = None if weight is None else weight.cpu()
         plain = rows_by_definition(ends(x), self.kind, weight)
         exact = rows_by_definition(ends(x).double(), self.kind, weight)
-        return float((ends(out) - exact).abs().max()) / reference.float_tolerance(plain, exact)
+        return reference.error_share(ends(out), plain, exact)
 
     def small(self) -> "Rows":
         return replace(self, rows=min(131, 2**17 // self.width + 2), width=max(self.width - 3, 1))

@@ -15,24 +15,12 @@ from ascend_attn import reference
 from ascend_attn.launchers.append import APPEND
 from ascend_attn.launchers.paged import MLA, PAGED, PAGED_INT8
 from ascend_attn.tuning.config import DTYPES, TUNABLES, ShapeClass
-from ascend_attn.workloads.base import Floor, Size, Suite, Workload
+from ascend_attn.workloads.base import Floor, Size, Suite, Workload, seeded_normal
 
 ROPE = 64
 INT8_CACHE_TOLERANCE = 0.004
 """The relative error allowed against the values that an int8 cache holds: two roundings to bf16."""
 _CHECKED_REQUESTS = 3
-
-
-def _normal(device: torch.device, values: bool) -> Callable[..., Tensor]:
-    where = device if device.type == "cuda" else torch.device("cpu")
-    generator = torch.Generator(where).manual_seed(0)
-
-    def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        if not values:
-            return torch.empty(shape, dtype=dtype, device=device)
-        return torch.randn(shape, generator=generator, device=where, dtype=dtype).to(device)
-
-    return normal
 
 
 def _dequantized(cache: Tensor, scale: Tensor | None) -> Tensor:
@@ -66,7 +54,11 @@ class Cached(Workload):
     def inputs(self, device: torch.device, values: bool = True) -> dict[str, Any]:
         """The keywords of `paged_attention`. For MLA, q and k end in the rotary channels."""
         batch, heads, kv_heads, len_q, len_k, dim = self.size
-        normal, dtype, is_mla = _normal(device, values), DTYPES[self.dtype], self.op == MLA.name
+        normal, dtype, is_mla = (
+            seeded_normal(device, values),
+            DTYPES[self.dtype],
+            self.op == MLA.name,
+        )
         width = -(-len_k // self.page) if self.page else 1
         slots = batch * width, self.page or len_k, 1 if is_mla else kv_heads
         shorter = torch.arange(batch) * (len_k // (batch + 1)) * ("uneven" in self.features)
@@ -135,9 +127,8 @@ class Cached(Workload):
                 )
                 continue
             plain, _ = reference.attention(*tensors, **options, dtype=out.dtype)
-            worst = float((out[b].to(exact.device).double() - exact).abs().max())
-            errors.append(worst / reference.float_tolerance(plain, exact))
-        return float(torch.tensor(errors).max())  # Unlike `max`, it keeps a NaN.
+            errors.append(reference.error_share(out[b], plain, exact))
+        return reference.worst(errors)
 
     def small(self) -> "Cached":
         size = self.size._replace(batch=2, len_k=397)
@@ -227,7 +218,7 @@ class Append(Workload):
         return APPEND.shape(DTYPES[self.dtype], self.size.dim)
 
     def inputs(self, device: torch.device, values: bool = True) -> dict[str, Any]:
-        normal, dtype = _normal(device, values), DTYPES[self.dtype]
+        normal, dtype = seeded_normal(device, values), DTYPES[self.dtype]
         tokens, row = self.size.batch * self.size.len_q, (self.size.kv_heads, self.size.dim)
         pages = tokens // 8 + 1, 16
         order = torch.randperm(math.prod(pages), generator=torch.Generator().manual_seed(0))
@@ -255,8 +246,8 @@ class Append(Workload):
             got = _dequantized(call[f"{name}_cache"], scale).flatten(0, 1)
             step = call[f"{name}_scale"] if self.scales == "channel" else new.abs().max() / 127
             allowed = 1e-30 if scale is None else 0.501 * step
-            errors.append(((got - want).abs() / allowed).max())
-        return float(torch.stack(errors).max())
+            errors.append(float(((got - want).abs() / allowed).max()))
+        return reference.worst(errors)
 
     def small(self) -> "Append":
         return replace(self, size=self.size._replace(batch=1, len_q=5))

@@ -93,11 +93,7 @@ class Training(Attention):
         exact, plain = (
             self._expected(tensors, options, d_out, dtype) for dtype in (torch.float64, out.dtype)
         )
-        errors = [
-            float((ours.cpu().double() - want).abs().max()) / reference.float_tolerance(peer, want)
-            for ours, peer, want in zip(got, plain, exact, strict=False)
-        ]
-        return math.nan if any(map(math.isnan, errors)) else max(errors)
+        return reference.worst(map(reference.error_share, got, plain, exact))
 
     def _expected(
         self, tensors: list[Tensor], options: dict[str, Any], d_out: Tensor, dtype: torch.dtype

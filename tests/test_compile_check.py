@@ -17,6 +17,7 @@ from ascend_attn.tuning.config import Config, ShapeClass
 from ascend_attn.tuning.store import Entry
 from ascend_attn.workloads.attention import Attention
 from ascend_attn.workloads.base import Floor, Size
+from support.configs import entry_for
 
 pytestmark = pytest.mark.ascend
 B3 = PARTS["Ascend910B3"]
@@ -139,7 +140,7 @@ def test_results_are_cached_and_a_damaged_cache_is_redone(tmp_path, monkeypatch)
 
 
 def check_file(path, config, *flags):
-    store.write(path, [Entry.exactly("ascend", CAUSAL, config)])
+    store.write(path, [entry_for("ascend", CAUSAL, config)])
     return cli.main(["compile-check", "--configs", str(path), *flags])
 
 

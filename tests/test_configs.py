@@ -13,7 +13,8 @@ from ascend_attn.devices.cuda import cuda_target
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.tuning import lookup, store
 from ascend_attn.tuning.config import TUNABLES, Config, ShapeClass
-from ascend_attn.tuning.store import ConfigError, Entry
+from ascend_attn.tuning.store import ConfigError
+from support.configs import entry_for
 
 VERSION_1 = Path(__file__).parent / "data" / "configs_v1.json"
 """A file as users stored it. It never changes, and every release has to read it whole."""
@@ -118,7 +119,7 @@ def test_a_broken_file_is_named_with_its_key_and_is_not_overwritten(tmp_path, ol
     text = VERSION_1.read_text("utf-8").replace(old, new)
     path.write_text(text, "utf-8")
     with pytest.raises(ConfigError, match=rf"mine\.json.*{words}"):
-        store.save(path, Entry.exactly("ascend", CAUSAL, TUNED))
+        store.save(path, entry_for("ascend", CAUSAL, TUNED))
     assert path.read_text("utf-8") == text
 
 
@@ -126,7 +127,7 @@ def test_saving_replaces_the_same_class_and_keeps_the_rest(tmp_path):
     path = tmp_path / "configs.json"
     path.write_bytes(VERSION_1.read_bytes())
     for size in (16, 32):
-        store.save(path, Entry.exactly("Ascend910B3", CAUSAL, Config(size, size), "measured"))
+        store.save(path, entry_for("Ascend910B3", CAUSAL, Config(size, size), "measured"))
     newest, *rest = store.read(path)
     assert (newest.config, rest) == (Config(32, 32), store.read(VERSION_1))
 
@@ -142,7 +143,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
 def save_many(path, rank):
     for shape in list(FLASH.shapes())[rank:40:4]:
-        store.save(path, Entry.exactly("ascend", shape, TUNED))
+        store.save(path, entry_for("ascend", shape, TUNED))
         json.loads(path.read_bytes())
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ascend_attn
 from ascend_attn.api.arguments import Layout, check_tensors, is_integer, number, refuse
-from ascend_attn.launchers.problem import check_broadcasts, check_choice
+from ascend_attn.launchers.checks import check_broadcasts, check_choice
 
 _UNBOUNDED = 2**31 - 1
 _COMPRESSED_MASK = (2048, 2048)

@@ -8,8 +8,7 @@ from torch import Tensor
 import ascend_attn
 from ascend_attn.api.arguments import check_tensors, is_integer
 from ascend_attn.compat.flash_attn import WindowSize, score_options, their_lse
-
-_PAGE_MULTIPLE = 16
+from ascend_attn.launchers.requests import PAGE_MULTIPLE
 
 
 def flash_attn_with_kvcache(
@@ -75,7 +74,7 @@ def flash_attn_with_kvcache(
         ascend_attn.append_kv(k.detach(), v.detach(), k_cache, v_cache, slots)
         lengths = lengths + k.shape[1]
 
-    if cache_batch_idx is not None and (cache_leftpad is not None or page_size % _PAGE_MULTIPLE):
+    if cache_batch_idx is not None and (cache_leftpad is not None or page_size % PAGE_MULTIPLE):
         k_cache, v_cache, table = k_cache[cache_batch_idx], v_cache[cache_batch_idx], None
     if cache_leftpad is None:
         out, lse = ascend_attn.paged_attention(

@@ -1,6 +1,5 @@
 """Ascend NPUs, through torch_npu and the Triton-Ascend driver."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +7,7 @@ import torch
 import triton
 
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
-
-
-def has_ascend_backend() -> bool:
-    """Whether the installed Triton is Triton-Ascend."""
-    return importlib.util.find_spec("triton.backends.ascend") is not None
+from ascend_attn.tiles.vendor import FOR_ASCEND
 
 
 def ascend_target(name: str, cube_cores: int, vector_cores: int) -> Target:
@@ -24,7 +19,7 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int) -> Target:
         vector_cores,
         to_float="native",
         to_int="saturate",
-        any_width=has_ascend_backend(),
+        any_width=bool(FOR_ASCEND),
     )
 
 
@@ -32,7 +27,7 @@ class AscendDevice(Device):
     """NPU number `index`. `npu` stands for `torch.npu`, which torch_npu registers."""
 
     def __init__(self, index: int, npu: Any = None) -> None:
-        if not has_ascend_backend():
+        if not FOR_ASCEND:
             raise RuntimeError(
                 "the tensors are on an NPU, but the installed Triton has no Ascend backend; "
                 "`ascend-attn doctor` says how to mend that"

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ascend_attn.api.arguments import Layout
 from ascend_attn.distributed import layouts
@@ -12,14 +11,7 @@ from ascend_attn.distributed.checks import Call, Lengths, check_together
 from ascend_attn.distributed.peers import Peers
 from ascend_attn.distributed.ring import ring_attention
 from ascend_attn.distributed.routes import even_spans, move
-
-
-def _autocast(x: Tensor) -> Tensor:
-    """What the ops would do, done before the tensors travel."""
-    kind = x.device.type
-    wanted = x.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return x.to(torch.get_autocast_dtype(kind)) if wanted and enabled else x
+from ascend_attn.ops.registry import autocast_to
 
 
 class _JointShares:
@@ -100,7 +92,11 @@ def context_parallel_attention(
         The output for this rank's queries; with `joint_qkv`, (that, the joint tokens' output).
     """
     ulysses, ring = Peers("ulysses_group", ulysses_group), Peers("ring_group", ring_group)
-    qkv, joint = tree_map_only(Tensor, _autocast, ((q, k, v), joint_qkv))
+    qkv, joint = (q, k, v), joint_qkv
+    kind = q.device.type if isinstance(q, Tensor) else "cpu"
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        # What the ops would do, done before the tensors travel.
+        qkv, joint = autocast_to(torch.get_autocast_dtype(kind), (qkv, joint))
     across, down = check_together(Call(qkv, joint, causal, scale, int8, layout), ulysses, ring)
     options = {"causal": causal, "scale": scale, "int8": int8}
 

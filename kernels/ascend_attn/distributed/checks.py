@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ascend_attn.api.arguments import check_tensors, geometry, refuse, typed
 from ascend_attn.distributed.peers import Peers, agree
+from ascend_attn.launchers.checks import LARGEST_DIM, LARGEST_INT8_DIM
 from ascend_attn.launchers.problem import Problem, check_keys, check_problem
-from ascend_attn.launchers.quantize import HEAD_DIMS
 
 
 class Call(NamedTuple):
@@ -33,7 +33,7 @@ class Lengths(NamedTuple):
 def _problem(call: Call, tensors: Sequence[Any], names: Sequence[str]) -> Problem:
     check_tensors(3, **dict(zip(names, tensors, strict=True)))
     options = geometry(call.causal, "top_left", call.scale, None, call.layout)
-    largest_dim = HEAD_DIMS[-1] if typed("int8", call.int8, bool) else 512
+    largest_dim = LARGEST_INT8_DIM if typed("int8", call.int8, bool) else LARGEST_DIM
     q, k, v = tensors
     problem = check_problem(q, check_keys(k, v, call.layout, largest_dim), None, **options)
     if call.causal and problem.len_q != problem.keys.length:

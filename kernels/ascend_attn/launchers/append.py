@@ -7,23 +7,22 @@ from torch import Tensor
 
 from ascend_attn.devices import Device, Run
 from ascend_attn.kernels.append import append_tokens
-from ascend_attn.launchers.cache import (
+from ascend_attn.launchers.cache import Cache, check_cache, dense_scale, scale_arguments, with_heads
+from ascend_attn.launchers.checks import (
+    FLOAT_DTYPES,
     INDEX_DTYPES,
-    Cache,
-    check_cache,
+    LARGEST_INDEX,
+    check_like,
     check_shape,
-    scale_arguments,
-    with_heads,
+    exceeds,
 )
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import check_like
-from ascend_attn.launchers.strides import has_dense_rows, stride_arguments
-from ascend_attn.tuning.config import DTYPES, Config, Tunable
+from ascend_attn.launchers.strides import has_dense_rows, stride_arguments, with_dense_rows
+from ascend_attn.tuning.config import Config, Tunable
 
 APPEND = Tunable(
     "append_kv", block_m=(1, 2, 4, 8, 16), head_dims=(512,), masks=("none",), lengths=(("any", 0),)
 )
-_MOST_ROWS = 2**30
 
 
 def _check_writable(name: str, tensor: Tensor, needs_dense_rows: bool) -> None:
@@ -45,7 +44,7 @@ def check(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> Cache:
-    check_like("k", k, k.device, *DTYPES.values())
+    check_like("k", k, k.device, *FLOAT_DTYPES)
     check_like("v", v, k.device, k.dtype)
     check_like("slots", slots, k.device, *INDEX_DTYPES)
     if slots.dim() not in (1, 2):
@@ -63,7 +62,7 @@ def check(
         if scale is not None and kind == "token":
             _check_writable(f"{name}_scale", scale, needs_dense_rows=False)
     rows = slots.numel() * cache.heads
-    if isinstance(rows, int) and rows > _MOST_ROWS:
+    if exceeds(rows, LARGEST_INDEX):
         raise ValueError(f"k has {rows} rows over all tokens and heads; accepted: up to 2^30")
     return cache
 
@@ -83,14 +82,9 @@ def append_kv(
     if k.numel() == 0 or k_cache.numel() == 0:
         return lambda *tensors: None
 
-    def dense(x: Tensor) -> Tensor:
-        return x if has_dense_rows(x) else x.contiguous()
-
-    def dense_scale(x: Tensor | None) -> Tensor | None:
-        return x if x is None or x.dim() == 3 else dense(x)
-
     def as_bshd(x: Tensor) -> Tensor:
-        return with_heads(dense(x) if slots.dim() == 2 else dense(x)[None])
+        x = with_dense_rows(x)
+        return with_heads(x if slots.dim() == 2 else x[None])
 
     def width(dim: int) -> int:
         return dim if device.target.any_width else triton.next_power_of_2(dim)
@@ -131,7 +125,7 @@ def append_kv(
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
     ) -> None:
-        scales = dense_scale(k_scale), dense_scale(v_scale)
-        launch(dense(k), dense(v), k_cache, v_cache, slots.contiguous(), *scales)
+        new, scales = map(with_dense_rows, (k, v)), map(dense_scale, (k_scale, v_scale))
+        launch(*new, k_cache, v_cache, slots.contiguous(), *scales)
 
     return run

@@ -11,10 +11,17 @@ from ascend_attn.devices import Device
 from ascend_attn.kernels.backward import flash_backward_kv, flash_backward_q
 from ascend_attn.kernels.mask_gradient import flash_backward_mask
 from ascend_attn.launchers import flash, masks, packing
+from ascend_attn.launchers.checks import check_like, check_shape
 from ascend_attn.launchers.operands import Streamed
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import Problem, check_like
-from ascend_attn.launchers.strides import has_dense_rows, stride_arguments
+from ascend_attn.launchers.problem import Problem
+from ascend_attn.launchers.scores import per_head, score_arguments
+from ascend_attn.launchers.strides import (
+    has_dense_rows,
+    stride_arguments,
+    with_dense_rows,
+    without_data,
+)
 from ascend_attn.tiles.gradients import STATS_TILE
 from ascend_attn.tuning.config import Config, Tunable
 
@@ -81,10 +88,7 @@ def check(
     ):
         if tensor is not None:
             check_like(name, tensor, problem.keys.device, like.dtype)
-            if tensor.shape != like.shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(tensor.shape)}; accepted: {tuple(like.shape)}"
-                )
+            check_shape(name, tensor, "as the forward pass returns it", *like.shape)
     mask = inputs[3] if len(inputs) > 3 else None
     if mask_gradient and (mask is None or not mask.is_floating_point()):
         raise ValueError("mask_gradient is True; that needs a float attn_mask")
@@ -116,12 +120,12 @@ class _Planner:
         self, device: Device, problem: Problem, given: tuple[Any, ...], options: dict[str, Any]
     ) -> None:
         d_out, _, out, _, q, k, v, mask, slopes, sinks, seed = given
-        self.device, self.problem, self.mask = device, problem, masks.without_data(mask)
+        self.device, self.problem, self.mask = device, problem, without_data(mask)
         target, layout = device.target, problem.layout
         dq, dk, dv = (x.new_empty(x.shape, device="meta") for x in (q, k, v))
 
         self.stats_tiles = problem.heads * problem.blocks(problem.len_q, STATS_TILE.value)
-        self.shared = flash.score_arguments(target, problem, mask, slopes, options)
+        self.shared = score_arguments(target, problem, mask, slopes, options)
         self.shared["stats_tiles"] = self.stats_tiles
         self.scales_q = self.shared["SCALE_AT"] == "query"
         # A bias can swamp the LSE, and the rounding of the LSE and the output shows in any fp32
@@ -270,10 +274,6 @@ class _Planner:
         return Tuned(self.device, self._shape(BACKWARD_Q, 0, "dense"), bind)
 
 
-def _ready(x: Tensor | None) -> Tensor | None:
-    return x if x is None or has_dense_rows(x) else x.contiguous()
-
-
 @planned
 def flash_backward(
     device: Device, *tensors: Any, mask_gradient: bool = False, **options: Any
@@ -293,7 +293,7 @@ def flash_backward(
         return without_scores
     if not all(x is None or has_dense_rows(x) for x in tensors[:7]):
         return lambda *tensors: flash_backward(
-            *map(_ready, tensors[:7]), *tensors[7:], mask_gradient=mask_gradient, **options
+            *map(with_dense_rows, tensors[:7]), *tensors[7:], mask_gradient=mask_gradient, **options
         )
 
     planner, target = _Planner(device, problem, tensors[:11], options), device.target
@@ -313,8 +313,8 @@ def flash_backward(
             k,
             v,
             mask,
-            None if slopes is None else slopes.float().contiguous(),
-            None if sinks is None else sinks.float().contiguous(),
+            per_head(slopes),
+            per_head(sinks),
             None if seed is None else seed.contiguous(),
             index,
             scaled_q=q.new_empty(q.shape) if planner.scales_q else q,

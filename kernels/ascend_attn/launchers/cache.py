@@ -1,16 +1,12 @@
 """Checking a KV cache and its scales, which attention and `append_kv` both take."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ascend_attn.launchers.problem import check_like
-from ascend_attn.launchers.strides import live_strides
-
-INDEX_DTYPES = (torch.int32, torch.int64)
-LARGEST_DIM = 512
-LARGEST_INT8_DIM = 256
+from ascend_attn.launchers.checks import LARGEST_DIM, LARGEST_INT8_DIM, check_like, check_shape
+from ascend_attn.launchers.strides import live_strides, with_dense_rows
 
 
 class Cache(NamedTuple):
@@ -28,14 +24,6 @@ class Cache(NamedTuple):
     @property
     def is_int8(self) -> bool:
         return self.k_scale is not None
-
-
-def check_shape(name: str, tensor: Tensor, axes: str, *sizes: Any) -> None:
-    """A size of `None` accepts any."""
-    pairs = zip(tensor.shape, sizes, strict=False)
-    if tensor.dim() != len(sizes) or any(want is not None and have != want for have, want in pairs):
-        shown = ", ".join("any" if size is None else str(size) for size in sizes)
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; accepted: {axes} = [{shown}]")
 
 
 def with_heads(cache: Tensor) -> Tensor:
@@ -83,6 +71,11 @@ def check_cache(
             )
     kinds = _scale_kind("k_scale", k_scale, k), _scale_kind("v_scale", v_scale, v)
     return Cache(k.shape[0], k.shape[1], k.shape[2], k.shape[3], v.shape[3], *kinds)
+
+
+def dense_scale(scale: Tensor | None) -> Tensor | None:
+    """Scales per channel are read as rows. Those per token may have any strides."""
+    return scale if scale is None or scale.dim() == 3 else with_dense_rows(scale)
 
 
 def scale_arguments(**scales: Tensor | None) -> dict[str, int]:

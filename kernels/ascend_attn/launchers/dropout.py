@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from ascend_attn.launchers.problem import check_like
+from ascend_attn.launchers.checks import check_like
 
 _SEED_WORDS = 4
 

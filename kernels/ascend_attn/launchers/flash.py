@@ -1,32 +1,34 @@
 """Launching flash attention's forward pass, on a dense batch or on packed sequences."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ascend_attn.devices import Device, Target
+from ascend_attn.devices import Device
 from ascend_attn.kernels.flash import flash_forward
 from ascend_attn.launchers import masks, packing
-from ascend_attn.launchers.dropout import check_dropout, dropout_arguments
-from ascend_attn.launchers.operands import Streamed, tile_width
+from ascend_attn.launchers.checks import LARGEST_DIM, check_p_format
+from ascend_attn.launchers.dropout import check_dropout
+from ascend_attn.launchers.operands import Streamed
 from ascend_attn.launchers.plan import Tuned, planned
 from ascend_attn.launchers.problem import (
     Problem,
-    check_choice,
+    Result,
     check_keys,
     check_problem,
     check_score_options,
 )
-from ascend_attn.launchers.strides import has_dense_rows, stride_arguments
-from ascend_attn.tiles.formats import P_FORMATS
+from ascend_attn.launchers.scores import per_head, score_arguments, without_keys
+from ascend_attn.launchers.strides import (
+    has_dense_rows,
+    stride_arguments,
+    with_dense_rows,
+    without_data,
+)
 from ascend_attn.tuning.config import Config, Tunable
 
-Result = tuple[Tensor, Tensor]
-_LARGEST_DIM = 512
-_LARGEST_FAST_CAP = 256.0
 FLASH = Tunable(
     "flash_attention", block_m=(16, 32, 64, 128, 256), block_n=(16, 32, 64, 128, 256, 512)
 )
@@ -57,59 +59,14 @@ def check(
     **options: Any,
 ) -> Problem:
     if index:
-        problem = packing.check_packed(q, k, v, index, _LARGEST_DIM, **options)
+        problem = packing.check_packed(q, k, v, index, LARGEST_DIM, **options)
     else:
-        keys = check_keys(k, v, layout, _LARGEST_DIM)
+        keys = check_keys(k, v, layout, LARGEST_DIM)
         problem = check_problem(q, keys, attn_mask, layout=layout, **options)
     check_score_options(problem, softcap, alibi_slopes, sinks)
     check_dropout(dropout_p, seed, problem.keys.device)
-    if p_format is not None:
-        check_choice("p_format", p_format, *P_FORMATS)
+    check_p_format(p_format)
     return problem
-
-
-def without_keys(problem: Problem, like: Tensor, sinks: Tensor | None = None) -> Result:
-    """The result of queries that have no score."""
-    out, lse = problem.empty_outputs(like)
-    return out.zero_(), lse.fill_(-math.inf) if sinks is None else lse.copy_(sinks[:, None])
-
-
-def needs_precise_cap(softcap: float | None, dtype: torch.dtype) -> bool:
-    return softcap is not None and (dtype == torch.float32 or softcap > _LARGEST_FAST_CAP)
-
-
-def _scale_at(target: Target, problem: Problem, biased: bool) -> str:
-    """The cheapest place to apply the scale that cannot overflow."""
-    if target.is_ascend:
-        return "query" if abs(problem.scale) <= 1 else "scores"
-    exact = biased or problem.keys.dtype == torch.float32
-    return "exponent" if 1e-20 < problem.scale < 1e20 and not exact else "scores"
-
-
-def score_arguments(
-    target: Target,
-    problem: Problem,
-    mask: Tensor | None,
-    slopes: Tensor | None,
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    """The kernel arguments that define the weights, which a backward pass has to share."""
-    keys, softcap = problem.keys, options.get("softcap")
-    biased = softcap is not None or slopes is not None
-    return dropout_arguments(options.get("dropout_p", 0.0)) | {
-        "slopes_b": problem.heads if slopes is not None and slopes.dim() == 2 else 0,
-        "position": problem.position,
-        "scale": float(problem.scale),
-        "softcap": softcap,
-        "D": keys.dim,
-        "DV": keys.dim_v,
-        "BLOCK_D": tile_width(target, keys.dim),
-        "BLOCK_DV": tile_width(target, keys.dim_v),
-        "SCALE_AT": _scale_at(
-            target, problem, biased or (mask is not None and mask.is_floating_point())
-        ),
-        "PRECISE_CAP": needs_precise_cap(softcap, keys.dtype),
-    }
 
 
 @planned
@@ -128,15 +85,15 @@ def flash_attention(
     problem = check(q, k, v, attn_mask, alibi_slopes, sinks, seed, *index, **options)
     if 0 in problem.scores_shape:
         return lambda q, k, v, mask=None, slopes=None, sinks=None, *_: without_keys(
-            problem, q, sinks
+            problem.empty_outputs(q), sinks
         )
     if not all(map(has_dense_rows, (q, k, v))):
         return lambda q, k, v, *rest: flash_attention(
-            *(x if has_dense_rows(x) else x.contiguous() for x in (q, k, v)), *rest, **options
+            *map(with_dense_rows, (q, k, v)), *rest, **options
         )
 
     target, keys, p_format = device.target, problem.keys, options.get("p_format")
-    mask = masks.without_data(attn_mask)
+    mask = without_data(attn_mask)
     if seed is None and p_format is None:
         biased = options.get("softcap") is not None or alibi_slopes is not None
         tunable, kind = FLASH, masks.mask_kind(problem, masks.mask_form(mask), biased)
@@ -191,8 +148,8 @@ def flash_attention(
                     lse,
                     None if mask is None else masks.kernel_mask(mask, problem, config, by_dot),
                     masks.edge_table(device, keys.device, config),
-                    None if slopes is None else slopes.float().contiguous(),
-                    None if sinks is None else sinks.float().contiguous(),
+                    per_head(slopes),
+                    per_head(sinks),
                     None if seed is None else seed.contiguous(),
                     spans,
                     owners,
@@ -209,7 +166,7 @@ def flash_attention(
 
     def run_packed(*tensors: Any) -> Result:
         q, k, v, _, slopes, sinks, seed, *index = tensors
-        result = without_keys(problem, q, sinks)  # No task takes an unused token.
+        result = without_keys(problem.empty_outputs(q), sinks)  # No task takes an unused token.
         for launch in launches:
             launch(q, k, v, None, slopes, sinks, seed, index, result)
         return result

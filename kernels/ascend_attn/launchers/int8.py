@@ -11,11 +11,12 @@ from ascend_attn.devices import Device
 from ascend_attn.devices.cuda import describe_blocks
 from ascend_attn.kernels.int8 import int8_forward
 from ascend_attn.launchers import masks, packing, quantize
-from ascend_attn.launchers.flash import Result, without_keys
+from ascend_attn.launchers.checks import LARGEST_INT8_DIM, check_pv
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import Problem, check_choice, check_problem
+from ascend_attn.launchers.problem import Problem, Result, check_problem
 from ascend_attn.launchers.quantize import HEAD_DIMS, INT8_KEY_TILE, Packed, padded_dim
-from ascend_attn.launchers.strides import stride_arguments
+from ascend_attn.launchers.scores import without_keys
+from ascend_attn.launchers.strides import stride_arguments, without_data
 from ascend_attn.tuning.config import MASKS, Config, Tunable
 
 INT8 = {
@@ -47,8 +48,8 @@ def check(
 def check_varlen(
     q: Tensor, k: Tensor, v: Tensor, *index: Tensor | None, pv: str = "int8", **options: Any
 ) -> Problem:
-    check_choice("pv", pv, "int8", "float")
-    return packing.check_packed(q, k, v, (*index, None, None)[:4], HEAD_DIMS[-1], **options)
+    check_pv(pv)
+    return packing.check_packed(q, k, v, (*index, None, None)[:4], LARGEST_INT8_DIM, **options)
 
 
 def check_prequantized(
@@ -90,7 +91,7 @@ def int8_attention(
 ) -> Callable[..., Result]:
     problem = check(q, k, v, attn_mask, pv=pv, **options)
     if 0 in problem.scores_shape:
-        return lambda q, *_: without_keys(problem, q)
+        return lambda q, *_: without_keys(problem.empty_outputs(q))
     removes_keys = masks.mask_form(attn_mask) == "key"
     # The mask itself goes to the kernel, so the bias that `quantize_kv` keeps is not needed.
     attend = _plan_attention(device, problem, q, pv, attn_mask, key_bias=False)
@@ -114,7 +115,7 @@ def int8_attention_varlen(
 ) -> Callable[..., Result]:
     problem = check_varlen(q, k, v, *index, pv=pv, **options)
     if 0 in problem.scores_shape:
-        return lambda q, *_: without_keys(problem, q)
+        return lambda q, *_: without_keys(problem.empty_outputs(q))
     quantize_kv = quantize.plan_kv(device, problem.keys, k, v, pv, "THD", False, problem)
     attend = _plan_attention(device, problem, q, pv, None, key_bias=False)
 
@@ -131,7 +132,7 @@ def _prequantized(
 ) -> Callable[..., Result]:
     problem = check_prequantized(q, kv, attn_mask, **options)
     if 0 in problem.scores_shape:
-        return lambda q, *_: without_keys(problem, q)
+        return lambda q, *_: without_keys(problem.empty_outputs(q))
     packed = Packed(*kv)
     attend = _plan_attention(device, problem, q, packed.pv, attn_mask, packed.has_key_mask)
     return lambda q, mask, *kv: attend(q, Packed(*kv), mask)
@@ -147,7 +148,7 @@ def _plan_attention(
     device: Device, problem: Problem, q: Tensor, pv: str, attn_mask: Tensor | None, key_bias: bool
 ) -> Callable[..., Result]:
     target, keys, integer = device.target, problem.keys, pv == "int8"
-    mask = masks.without_data(attn_mask)
+    mask = without_data(attn_mask)
     form = masks.mask_form(mask)
     kind = masks.mask_kind(problem, form or ("key" if key_bias else None))
     dim, dim_v = padded_dim(keys.dim), padded_dim(keys.dim_v)
@@ -192,8 +193,9 @@ def _plan_attention(
             return describe_blocks(buffer, rows, cols) if load == "descriptor" else buffer
 
         def run(q: Tensor, kv: Packed, mask: Tensor | None, index: packing.Index = ()) -> Result:
-            # No task takes an unused token of packed sequences.
-            out, lse = without_keys(problem, q) if index else problem.empty_outputs(q)
+            out, lse = problem.empty_outputs(q)
+            if index:  # No task takes an unused token.
+                without_keys((out, lse))
             launch(
                 *quantize_q(q, kv.k_mean, index),
                 blocks(kv.k, INT8_KEY_TILE, dim),

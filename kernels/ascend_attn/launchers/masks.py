@@ -6,7 +6,7 @@ import torch
 
 from ascend_attn.devices import Device
 from ascend_attn.launchers.problem import Problem
-from ascend_attn.launchers.strides import has_dense_rows, live_strides, round_up
+from ascend_attn.launchers.strides import live_strides, round_up, with_dense_rows
 from ascend_attn.tiles.bias import DOT_DEPTH
 from ascend_attn.tuning.config import Config
 
@@ -84,8 +84,7 @@ def kernel_mask(
         return bias
     if form == "query":
         return padded_bias(mask[..., 0], problem.len_q, config.block_m)
-    if not has_dense_rows(mask):
-        mask = mask.contiguous()
+    mask = with_dense_rows(mask)
     return mask.view(torch.int8) if mask.dtype == torch.bool else mask
 
 
@@ -115,10 +114,3 @@ def transposed_mask_arguments(
     """`mask_arguments` for a kernel whose rows are keys."""
     forms = {None: None, "key": "query", "query": "key", "dense": "transposed"}
     return mask_arguments(mask, problem, swapped(config)) | {"MASK": forms[mask_form(mask)]}
-
-
-def without_data(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """A tensor's shape, strides and dtype, which a plan can keep and compute with for free."""
-    if tensor is None:
-        return None
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -10,10 +10,19 @@ from torch import Tensor
 
 from ascend_attn.devices import Device, Run
 from ascend_attn.kernels.merge import merge_backward, merge_forward
+from ascend_attn.launchers.checks import (
+    FLOAT_DTYPES,
+    LARGEST_DIM,
+    LARGEST_INDEX,
+    check_choice,
+    check_like,
+    check_shape,
+    exceeds,
+)
 from ascend_attn.launchers.operands import tile_width
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import check_choice, check_like
-from ascend_attn.tuning.config import DTYPES, Config, Tunable
+from ascend_attn.launchers.problem import Result
+from ascend_attn.tuning.config import Config, Tunable
 
 MERGE = Tunable(
     "merge_attention",
@@ -22,7 +31,6 @@ MERGE = Tunable(
     masks=("none",),
     lengths=(("short", 0), ("long", 2048)),  # Rows: few of them need small tasks to fill the cores.
 )
-_MOST_ROWS = 2**30
 
 
 def _lse_shape(out_shape: Any, layout: str) -> tuple[int, ...]:
@@ -33,22 +41,22 @@ def _lse_shape(out_shape: Any, layout: str) -> tuple[int, ...]:
 
 def check(outs: Tensor, lses: Tensor, layout: str) -> None:
     check_choice("layout", layout, "BHSD", "BSHD", "THD")
-    check_like("outs", outs, outs.device, *DTYPES.values())
+    check_like("outs", outs, outs.device, *FLOAT_DTYPES)
     check_like("lses", lses, outs.device, torch.float32)
     if outs.dim() != len(layout) + 1 or outs.shape[0] == 0:
         raise ValueError(
             f"outs stacks to shape {tuple(outs.shape)}; accepted: one part or more, each with "
             f"{len(layout)} axes ({layout})"
         )
-    if not 1 <= outs.shape[-1] <= MERGE.head_dims[-1]:
-        raise ValueError(f"outs has head size {outs.shape[-1]}; accepted: 1 to 512")
+    if not 1 <= outs.shape[-1] <= LARGEST_DIM:
+        raise ValueError(f"outs has head size {outs.shape[-1]}; accepted: 1 to {LARGEST_DIM}")
     if tuple(lses.shape) != _lse_shape(outs.shape, layout):
         raise ValueError(
             f"lses stacks to shape {tuple(lses.shape)}; with outs of {tuple(outs.shape)} and "
             f"layout={layout!r} it must be {_lse_shape(outs.shape, layout)}"
         )
     rows = math.prod(lses.shape[1:])
-    if isinstance(rows, int) and rows > _MOST_ROWS:
+    if exceeds(rows, LARGEST_INDEX):
         raise ValueError(f"outs has {rows} rows a part; accepted: up to 2^30")
 
 
@@ -91,7 +99,7 @@ def _reorder(lse: Tensor, layout: str) -> Tensor:
     return (lse if layout == "BHSD" else lse.mT).contiguous()
 
 
-def merge_attention(outs: Tensor, lses: Tensor, *, layout: str = "BHSD") -> tuple[Tensor, Tensor]:
+def merge_attention(outs: Tensor, lses: Tensor, *, layout: str = "BHSD") -> Result:
     check(outs, lses, layout)
     out, lse = outs.new_empty(outs.shape[1:]), lses.new_empty(outs.shape[1:-1])
     merge_parts(outs.contiguous(), _reorder(lses, layout), out, lse)
@@ -104,10 +112,7 @@ def merge_attention_backward(
     check(outs, lses, layout)
     for name, given, parts in (("d_out", d_out, outs), ("d_lse", d_lse, lses)):
         check_like(name, given, outs.device, parts.dtype)
-        if given.shape != parts.shape[1:]:
-            raise ValueError(
-                f"{name} has shape {tuple(given.shape)}; it must be {tuple(parts.shape[1:])}"
-            )
+        check_shape(name, given, "that of one part", *parts.shape[1:])
     d_outs, d_lses = outs.new_empty(outs.shape), lses.new_empty(outs.shape[:-1])
     inputs = outs.contiguous(), _reorder(lses, layout), d_out.contiguous(), _reorder(d_lse, layout)
     _gradients(*inputs, d_outs, d_lses)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ascend_attn.devices import Device, Target
 from ascend_attn.kernels.packing import list_blocks
-from ascend_attn.launchers.problem import Packing, Problem, check_keys, check_like, check_problem
+from ascend_attn.launchers.checks import INDEX_DTYPES, MOST_TOKENS, check_like, exceeds
+from ascend_attn.launchers.problem import Packing, Problem, check_keys, check_problem
 from ascend_attn.tiles.packing import SPAN
 from ascend_attn.tuning.config import Tunable
 
 Index = Sequence[Tensor | None]
 """cu_seqlens_q, cu_seqlens_k, seqused_q and seqused_k; nothing for a dense batch."""
 Tables = tuple[Tensor | None, Tensor | None]
-_MOST_TOKENS = 2**27  # Positions and counts of blocks then stay within int32, whatever the index.
 
 
 def check_packed(
@@ -32,7 +32,7 @@ def check_packed(
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dim() != 3:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; it needs 3 axes (tokens, H, D)")
-        if isinstance(x.shape[0], int) and x.shape[0] > _MOST_TOKENS:
+        if exceeds(x.shape[0], MOST_TOKENS):
             raise ValueError(f"{name} has {x.shape[0]} tokens; accepted: up to 2^27")
     keys = check_keys(k[None], v[None], "BSHD", largest_dim)
     problem = check_problem(q[None], keys, None, layout="BSHD", **options)
@@ -46,7 +46,7 @@ def check_packed(
     sizes |= {"seqused_q": count, "seqused_k": count}
     for (name, size), tensor in zip(sizes.items(), index, strict=True):
         if tensor is not None:
-            check_like(name, tensor, keys.device, torch.int32, torch.int64)
+            check_like(name, tensor, keys.device, *INDEX_DTYPES)
             if tuple(tensor.shape) != (size,):
                 raise ValueError(
                     f"{name} has shape {tuple(tensor.shape)}; accepted: ({size},), since "
@@ -93,7 +93,7 @@ def passes(target: Target, tunable: Tunable, problem: Problem, by_keys: bool = F
 
 def _as_int32(x: Tensor | None) -> Tensor | None:
     if x is not None and x.dtype != torch.int32:
-        x = x.clamp(0, _MOST_TOKENS).int()
+        x = x.clamp(0, MOST_TOKENS).int()
     return x if x is None else x.contiguous()
 
 

@@ -1,6 +1,7 @@
 """Launching attention over a KV cache."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,15 +11,20 @@ from torch import Tensor
 
 from ascend_attn.devices import Device, Target
 from ascend_attn.kernels.paged import paged_forward
-from ascend_attn.launchers.cache import scale_arguments, with_heads
-from ascend_attn.launchers.flash import Result, needs_precise_cap
+from ascend_attn.launchers.cache import dense_scale, scale_arguments, with_heads
+from ascend_attn.launchers.checks import LARGEST_INDEX
 from ascend_attn.launchers.merge import merge_parts
 from ascend_attn.launchers.operands import tile_width
 from ascend_attn.launchers.packing import Pass, bind_tables
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import Packing
+from ascend_attn.launchers.problem import Packing, Result
 from ascend_attn.launchers.requests import MOST_SPLITS, Requests, check_mla, check_paged
-from ascend_attn.launchers.strides import has_dense_rows, round_up, stride_arguments
+from ascend_attn.launchers.scores import needs_precise_cap, per_head, slopes_stride, without_keys
+from ascend_attn.launchers.strides import (
+    round_up,
+    stride_arguments,
+    with_dense_rows,
+)
 from ascend_attn.tuning.config import Config, Tunable
 
 # A call's "length" is its rows: the query tokens of a request times the heads of a group.
@@ -31,7 +37,6 @@ MLA = Tunable("mla_attention", _ROWS, _KEYS, head_dims=(512,), **_CLASSES)
 _FEWEST_KEYS_A_SPLIT = 256
 _BUSY_WARPS = 8  # On each multiprocessor of a GPU.
 _MOST_PIECES = 4  # Each is unrolled, and Ascend's compile time grows steeply with them.
-_MOST_TASKS = 2**30
 
 
 class Operands(NamedTuple):
@@ -66,22 +71,10 @@ def _tile_width(target: Target, dim: int, is_int8: bool) -> int:
     return max(tile_width(target, dim), 32 if is_int8 else 16)
 
 
-def _is_ready(name: str, x: Tensor | None) -> bool:
-    """Whether the kernel can read an operand as it is."""
-    if x is None or (name.endswith("_scale") and x.dim() == 3):
-        return True
-    if name in ("slopes", "sinks"):
-        return x.dtype == torch.float32 and x.is_contiguous()
-    return has_dense_rows(x)
-
-
 def _made_ready(x: Operands) -> Operands:
-    copies = {
-        name: (tensor.float() if name in ("slopes", "sinks") else tensor).contiguous()
-        for name, tensor in x._asdict().items()
-        if not _is_ready(name, tensor)
-    }
-    return x._replace(**copies)
+    """Each operand itself if the kernel can read it, or else a copy."""
+    how = {"slopes": per_head, "sinks": per_head, "k_scale": dense_scale, "v_scale": dense_scale}
+    return Operands._make(how.get(name, with_dense_rows)(t) for name, t in x._asdict().items())
 
 
 def _slots(target: Target, config: Config) -> int:
@@ -112,11 +105,6 @@ def _by_token(x: Tensor, requests: Requests) -> Tensor:
     return heads.view(*requests.rows, *x.shape[4:])
 
 
-def _without_keys(requests: Requests, x: Operands) -> Result:
-    out, lse = requests.empty_outputs(x.q)
-    return out.zero_(), lse.fill_(-math.inf) if x.sinks is None else lse.copy_(x.sinks[:, None])
-
-
 def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) -> dict[str, Any]:
     """The kernel's scalars and constexprs that no config changes."""
     problem, cache, softcap = requests.problem, requests.cache, options.get("softcap")
@@ -142,7 +130,7 @@ def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) 
         **strides,
         **scale_arguments(k_scale=x.k_scale, v_scale=x.v_scale),
         "table_b": 0 if x.table is None else x.table.stride(0),
-        "slopes_b": problem.heads if x.slopes is not None and x.slopes.dim() == 2 else 0,
+        "slopes_b": slopes_stride(x.slopes),
         "batch": problem.keys.batch,
         "kv_heads": cache.heads,
         "group": problem.heads // cache.heads,
@@ -175,9 +163,9 @@ def _plan(
 ) -> Callable[[Operands], Result]:
     problem, cache, target = requests.problem, requests.cache, device.target
     if 0 in (*problem.scores_shape, requests.batch, cache.pages):
-        return lambda x: _without_keys(requests, x)
-    if not all(map(_is_ready, Operands._fields, x)):
-        ready = _plan(device, tunable, requests, _made_ready(x), **options)
+        return lambda x: without_keys(requests.empty_outputs(x.q), x.sinks)
+    if any(map(operator.is_not, x, copies := _made_ready(x))):
+        ready = _plan(device, tunable, requests, copies, **options)
         return lambda x: ready(_made_ready(x))
 
     arguments = _arguments(target, requests, x, **options)
@@ -215,7 +203,7 @@ def _plan(
             groups * requests.batch * triton.cdiv(mean_tokens, tokens), seen, _slots(target, config)
         )
         tasks = splits * groups * walk.blocks(problem.len_q, tokens)
-        if tasks > _MOST_TASKS:
+        if tasks > LARGEST_INDEX:
             raise ValueError(f"num_splits is {splits}, which makes over 2^30 tasks; use fewer")
         tables = bind_tables(device, walk, tokens, Pass(0, problem.len_q, problem.len_q))
         by_group = target.is_ascend and tokens > 1

@@ -1,16 +1,22 @@
-"""Checking an attention call's arguments, and the sizes and bounds that follow from them.
-
-Sizes may be symbolic here, since the ops' fake implementations run the same checks.
-"""
+"""Checking an attention call's arguments, and the sizes and bounds that follow from them."""
 
 import math
 from typing import Any, NamedTuple
 
 import torch
 
-from ascend_attn.tuning.config import DTYPES
+from ascend_attn.launchers.checks import (
+    FLOAT_DTYPES,
+    LARGEST_DIM,
+    LARGEST_INDEX,
+    check_broadcasts,
+    check_choice,
+    check_like,
+    exceeds,
+)
 
-_LARGEST_INDEX = 2**30  # Positions and task numbers are int32, and the kernels add two of them.
+Result = tuple[torch.Tensor, torch.Tensor]
+"""The output and its LSE."""
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -19,28 +25,13 @@ def bhsd(sizes: Any, layout: str) -> tuple[Any, ...]:
     return tuple(sizes) if layout == "BHSD" else (sizes[0], sizes[2], sizes[1], sizes[3])
 
 
-def check_choice(name: str, value: Any, *accepted: str) -> None:
-    if value not in accepted:
-        raise ValueError(f"{name} is {value!r}; accepted: {' or '.join(map(repr, accepted))}")
-
-
-def check_like(name: str, tensor: torch.Tensor, device: torch.device, *dtypes: torch.dtype) -> None:
-    if tensor.dtype not in dtypes:
-        accepted = ", ".join(map(str, dtypes))
-        raise TypeError(f"{name} has dtype {tensor.dtype}; accepted here: {accepted}")
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}; it must be on {device} like the rest")
-
-
 def _sizes(name: str, tensor: torch.Tensor, layout: str, largest_dim: int) -> tuple[int, ...]:
     if tensor.dim() != 4:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it needs 4 axes ({layout})")
     batch, heads, length, dim = bhsd(tensor.shape, layout)
     if not 1 <= dim <= largest_dim:
         raise ValueError(f"{name} has head size {dim}; accepted: 1 to {largest_dim}")
-    # Comparing a symbolic size would add a guard to the compiled graph.
-    rows = batch * heads * length
-    if isinstance(rows, int) and (length > _LARGEST_INDEX or rows >= 2 * _LARGEST_INDEX):
+    if exceeds(length, LARGEST_INDEX) or exceeds(batch * heads * length, 2 * LARGEST_INDEX - 1):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; accepted: a length up to 2^30, and fewer "
             "than 2^31 rows over all batches and heads"
@@ -62,7 +53,7 @@ class Keys(NamedTuple):
 
 def check_keys(k: torch.Tensor, v: torch.Tensor, layout: str, largest_dim: int) -> Keys:
     check_choice("layout", layout, "BHSD", "BSHD")
-    check_like("k", k, k.device, *DTYPES.values())
+    check_like("k", k, k.device, *FLOAT_DTYPES)
     check_like("v", v, k.device, k.dtype)
     batch, heads, length, dim = _sizes("k", k, layout, largest_dim)
     *v_sizes, dim_v = _sizes("v", v, layout, largest_dim)
@@ -99,7 +90,7 @@ class Problem(NamedTuple):
     def scores_shape(self) -> tuple[int, int, int, int]:
         return self.keys.batch, self.heads, self.len_q, self.keys.length
 
-    def empty_outputs(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def empty_outputs(self, like: torch.Tensor) -> Result:
         if self.packing is not None:
             out = like.new_empty((self.len_q, self.heads, self.keys.dim_v))
             return out, like.new_empty((self.heads, self.len_q), dtype=torch.float32)
@@ -155,7 +146,7 @@ def check_problem(
 ) -> Problem:
     check_choice("layout", layout, "BHSD", "BSHD")
     check_like("q", q, keys.device, keys.dtype)
-    batch, heads, len_q, dim = _sizes("q", q, layout, largest_dim=512)
+    batch, heads, len_q, dim = _sizes("q", q, layout, LARGEST_DIM)
     if batch != keys.batch or dim != keys.dim:
         raise ValueError(
             f"q has batch {batch} and head size {dim}, but k has {keys.batch} and {keys.dim}; "
@@ -168,7 +159,7 @@ def check_problem(
         )
     if align not in ("top_left", "bottom_right"):
         raise ValueError(f"align is {align!r}; accepted: 'top_left', 'bottom_right' or an integer")
-    if isinstance(offset, int) and abs(offset) > _LARGEST_INDEX:
+    if isinstance(offset, int) and abs(offset) > LARGEST_INDEX:
         raise ValueError(f"align is {offset}; accepted integers: -2^30 to 2^30")
     for side in (window_left, window_right):
         if side is not None and side < 0:
@@ -190,18 +181,9 @@ def check_problem(
         right=0 if causal else window_right,
     )
     if attn_mask is not None:
-        check_like("attn_mask", attn_mask, keys.device, torch.bool, *DTYPES.values())
+        check_like("attn_mask", attn_mask, keys.device, torch.bool, *FLOAT_DTYPES)
         check_broadcasts("attn_mask", attn_mask, problem.scores_shape, "[B, Hq, Sq, Sk]")
     return problem
-
-
-def check_broadcasts(name: str, tensor: torch.Tensor, shape: tuple[int, ...], axes: str) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):
-        raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to "
-            f"{axes} = {tuple(shape)}"
-        )
 
 
 def check_score_options(
@@ -222,7 +204,7 @@ def check_score_options(
         ("sinks", sinks, [per_head]),
     ):
         if tensor is not None:
-            check_like(name, tensor, problem.keys.device, *DTYPES.values())
+            check_like(name, tensor, problem.keys.device, *FLOAT_DTYPES)
             if tuple(tensor.shape) not in shapes:
                 accepted = " or ".join(map(str, shapes))
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}; accepted: {accepted}")

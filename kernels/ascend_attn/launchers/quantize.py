@@ -11,19 +11,18 @@ from torch import Tensor
 from ascend_attn.devices import Device, Target
 from ascend_attn.kernels.quantize import channel_means, quantize_keys_values, quantize_queries
 from ascend_attn.launchers import packing
+from ascend_attn.launchers.checks import LARGEST_INT8_DIM, check_broadcasts, check_like, check_pv
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import (
-    Keys,
-    Problem,
-    check_broadcasts,
-    check_choice,
-    check_keys,
-    check_like,
+from ascend_attn.launchers.problem import Keys, Problem, check_keys
+from ascend_attn.launchers.strides import (
+    has_dense_rows,
+    live_strides,
+    stride_arguments,
+    without_data,
 )
-from ascend_attn.launchers.strides import has_dense_rows, live_strides, stride_arguments
 from ascend_attn.tuning.config import Config, Tunable
 
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, LARGEST_INT8_DIM)
 INT8_KEY_TILE = 128
 """Quantised K and V are laid out in tiles of this many keys."""
 # One length bucket: the config sets the order in which the means are summed.
@@ -112,11 +111,7 @@ class Rows:
         aligned = x.data_ptr() % 16 == 0 and all(s % 8 == 0 for s in live_strides(x)[:-1])
         in_place = x.shape[-1] == width and has_dense_rows(x) and (aligned or target.is_ascend)
         self._padded = None if in_place else (*x.shape[:-1], width)
-        self.like = (
-            torch.empty_strided(x.shape, x.stride(), device="meta")
-            if self._padded is None
-            else torch.empty(self._padded, device="meta")
-        )
+        self.like = self(without_data(x))
         """The shape and strides that the kernel sees."""
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -134,8 +129,8 @@ def _per_key(key_mask: Tensor) -> Tensor:
 def check(
     k: Tensor, v: Tensor, key_mask: Tensor | None = None, *, pv: str = "int8", layout: str = "BHSD"
 ) -> Keys:
-    check_choice("pv", pv, "int8", "float")
-    keys = check_keys(k, v, layout, HEAD_DIMS[-1])
+    check_pv(pv)
+    keys = check_keys(k, v, layout, LARGEST_INT8_DIM)
     if key_mask is None:
         return keys
     if key_mask.is_floating_point():

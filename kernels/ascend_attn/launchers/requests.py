@@ -1,25 +1,30 @@
-"""Checking a batch of requests against a cache. Sizes may be symbolic, as in `problem`."""
+"""Checking a batch of requests against a cache."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ascend_attn.launchers.cache import INDEX_DTYPES, Cache, check_cache, check_shape, with_heads
+from ascend_attn.launchers.cache import Cache, check_cache, with_heads
+from ascend_attn.launchers.checks import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    MOST_TOKENS,
+    check_like,
+    check_p_format,
+    check_shape,
+    exceeds,
+)
 from ascend_attn.launchers.problem import (
     Keys,
     Problem,
-    check_choice,
-    check_like,
+    Result,
     check_problem,
     check_score_options,
 )
-from ascend_attn.tiles.formats import P_FORMATS
-from ascend_attn.tuning.config import DTYPES
 
 PAGE_MULTIPLE = 16
 MOST_SPLITS = 256
-_MOST_KEYS = 2**27  # Positions and counts of blocks then stay within int32.
 _LARGEST_ROPE = 128
 
 
@@ -38,7 +43,7 @@ class Requests(NamedTuple):
         problem = self.problem
         return (*(() if self.ragged else (problem.keys.batch,)), problem.len_q, problem.heads)
 
-    def empty_outputs(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def empty_outputs(self, like: Tensor) -> Result:
         """The output, and an LSE whose memory is in the output's order."""
         lse = like.new_empty(self.rows, dtype=torch.float32)
         return like.new_empty((*self.rows, self.cache.dim_v)), lse.mT
@@ -88,7 +93,7 @@ def _check_requests(
             )
         capacity = capacity * table.shape[1]
     longest = (capacity, q.shape[1])
-    if any(isinstance(n, int) and n > _MOST_KEYS for n in longest):
+    if any(exceeds(n, MOST_TOKENS) for n in longest):
         raise ValueError(f"a request has room for {longest} keys and queries; accepted: up to 2^27")
     if num_splits is not None and not 1 <= num_splits <= MOST_SPLITS:
         raise ValueError(
@@ -123,7 +128,7 @@ def check_paged(
     sinks: Tensor | None = None,
     **options: Any,
 ) -> Requests:
-    check_like("q", q, q.device, *DTYPES.values())
+    check_like("q", q, q.device, *FLOAT_DTYPES)
     cache = check_cache(q, k_cache, v_cache, k_scale, v_scale)
     indices = cache_seqlens, block_table, cu_seqlens_q
     return _check_requests("q", q, cache, *indices, alibi_slopes, sinks, **options)
@@ -142,7 +147,7 @@ def check_mla(
     p_format: str | None = None,
     **options: Any,
 ) -> Requests:
-    check_like("q_nope", q_nope, q_nope.device, *DTYPES.values())
+    check_like("q_nope", q_nope, q_nope.device, *FLOAT_DTYPES)
     check_like("q_rope", q_rope, q_nope.device, q_nope.dtype)
     caches = {"latent_cache": latent_cache, "rope_cache": rope_cache}
     for name, tensor in caches.items():
@@ -154,8 +159,7 @@ def check_mla(
     cache = check_cache(q_nope, latent, rope, None, None, ("latent_cache", "rope_cache"))
     if cache.dim_v > _LARGEST_ROPE:
         raise ValueError(f"rope_cache has size {cache.dim_v}; accepted: 1 to {_LARGEST_ROPE}")
-    if p_format is not None:
-        check_choice("p_format", p_format, *P_FORMATS)
+    check_p_format(p_format)
     indices = cache_seqlens, block_table, cu_seqlens_q
     requests = _check_requests(
         "q_nope", q_nope, cache._replace(dim_v=cache.dim), *indices, None, sinks, **options

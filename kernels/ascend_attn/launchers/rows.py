@@ -1,7 +1,6 @@
 """Launching the row ops."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +8,24 @@ import triton
 from torch import Tensor
 
 from ascend_attn.devices import Device, Run, Target
-from ascend_attn.kernels.rows import measure_parts, normalize_product, whole_rows, write_parts
+from ascend_attn.kernels.rows import measure_parts, whole_rows, write_parts
+from ascend_attn.launchers.checks import (
+    FLOAT_DTYPES,
+    LARGEST_INDEX,
+    check_choice,
+    check_like,
+    exceeds,
+)
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import check_choice, check_like
-from ascend_attn.launchers.strides import has_dense_rows, live_strides, round_up
-from ascend_attn.tuning.config import DTYPES, SMALLEST_TILE, Config, Tunable
+from ascend_attn.launchers.product import each_product_row
+from ascend_attn.launchers.strides import (
+    live_strides,
+    round_up,
+    row_unit,
+    with_dense_rows,
+)
+from ascend_attn.tuning.config import Config, Tunable
 
-LARGEST = 2**30
 NARROW = 31
 """The widest rows that Ascend reads as one long row. From here, even int8 fills its 32 bytes."""
 _PARTS = 64  # A long row is dealt into this many parts at most, whatever the core count.
@@ -28,7 +38,7 @@ def _row_op(name: str) -> Tunable:
         name,
         block_m=(1,),
         block_n=(512, 1024, 2048, 4096, 8192, 16384, 32768),
-        head_dims=(NARROW, 4096, 8192, 16384, 32768, LARGEST),
+        head_dims=(NARROW, 4096, 8192, 16384, 32768, LARGEST_INDEX),
         masks=("none",),
         lengths=(("any", 0),),
     )
@@ -36,28 +46,20 @@ def _row_op(name: str) -> Tunable:
 
 SOFTMAX, NORMALIZE, ABSMAX = map(_row_op, ("softmax", "normalize_rows", "quantize_absmax"))
 TUNABLE_OF_KIND = {"softmax": SOFTMAX, "l2": NORMALIZE, "sum": NORMALIZE, "absmax": ABSMAX}
-PRODUCT = Tunable(
-    "normalize_product",
-    block_m=(16, 32, 64, 128),
-    block_n=(16, 32, 64, 128, 256, 512),
-    head_dims=(128, 256, 512, LARGEST),
-    masks=("none",),
-    lengths=(("any", 0),),
-)
 
 
 def _check_matrix(name: str, x: Tensor) -> None:
     if x.dim() == 0:
         raise ValueError(f"{name} has no axes; accepted: one or more, of which the last is a row")
     for size in (math.prod(x.shape[:-1]), x.shape[-1]):
-        if isinstance(size, int) and size > LARGEST:
+        if exceeds(size, LARGEST_INDEX):
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}; accepted: up to 2^30 rows of up to 2^30 values"
             )
 
 
 def _check_input(x: Tensor) -> None:
-    check_like("x", x, x.device, *DTYPES.values())
+    check_like("x", x, x.device, *FLOAT_DTYPES)
     _check_matrix("x", x)
 
 
@@ -88,20 +90,14 @@ def absmax_outputs(x: Tensor, *, block: int | None = None) -> tuple[Tensor, Tens
         raise ValueError(f"block is {block}; accepted: a positive integer, or None for whole rows")
     blocks = () if block is None else ((x.shape[-1] + block - 1) // block,)
     scale = x.new_empty((*x.shape[:-1], *blocks), dtype=torch.float32)
-    if isinstance(scale.numel(), int) and scale.numel() > LARGEST:
+    if exceeds(scale.numel(), LARGEST_INDEX):
         raise ValueError(f"block is {block}, which makes {scale.numel()} blocks; accepted: 2^30")
     return x.new_empty(x.shape, dtype=torch.int8), scale
 
 
 def _matrix(x: Tensor, width: int) -> Tensor:
     """`x` as dense rows of `width` at one stride, copied only if it is not that already."""
-    x = x.reshape(-1, width)
-    return x if has_dense_rows(x) else x.contiguous()
-
-
-def _unit(target: Target, *sizes: int) -> int:
-    """The alignment to promise: NVIDIA widens its accesses by it, and Ascend has no use for it."""
-    return 1 if target.is_ascend else math.gcd(16, *sizes)
+    return with_dense_rows(x.reshape(-1, width))
 
 
 def _width_bucket(target: Target, width: int) -> int:
@@ -114,7 +110,7 @@ def _width_bucket(target: Target, width: int) -> int:
 def _each_row(device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str) -> Run:
     """Of a `_matrix`, into dense results."""
     target, (rows, width), stride = device.target, x.shape, live_strides(x)[0]
-    unit = _unit(target, width, stride)
+    unit = row_unit(target, width, stride)
     shared = {
         "stride": stride // unit,
         "rows": rows,
@@ -164,57 +160,6 @@ def _each_row(device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, k
     )
 
 
-def _dot_size(size: int) -> int:
-    return max(int(triton.next_power_of_2(size)), SMALLEST_TILE)
-
-
-def _operand(x: Tensor, rows: int, depth: int) -> Tensor:
-    """`x` padded with zeros to [rows, depth], with its stride a multiple of 16."""
-    if x.shape == (rows, depth) and live_strides(x)[0] % 16 == 0:
-        return x
-    return F.pad(x, (0, depth - x.shape[1], 0, rows - x.shape[0])).contiguous()
-
-
-@planned
-def _each_product_row(device: Device, x: Tensor, weight: Tensor, out: Tensor, *, kind: str) -> Run:
-    """Only the rows of `x` are masked: Ascend shrinks a dot to what was loaded of an operand."""
-    (rows, depth), width = x.shape, weight.shape[0]
-    unit = _unit(device.target, width)
-    deepest = (256 if device.target.is_ascend else 128) // x.element_size()
-    if depth % SMALLEST_TILE:
-        depth = round_up(depth, min(_dot_size(depth), deepest))
-
-    def stride(operand: Tensor, rows: int) -> int:
-        like = torch.empty_strided(operand.shape, operand.stride(), device="meta")
-        return live_strides(_operand(like, rows, depth))[0] // 16
-
-    def bind(config: Config) -> Callable[..., object]:
-        block_n = min(config.block_n, _dot_size(width))
-        padded = round_up(width, block_n)
-        launch = device.bind(
-            normalize_product,
-            "cube",
-            dict(config.options),
-            x_s=stride(x, rows),
-            weight_s=stride(weight, padded),
-            tasks=triton.cdiv(rows, config.block_m),
-            rows=rows,
-            width=width // unit,
-            depth=depth,
-            KIND=kind,
-            BLOCK_M=config.block_m,
-            BLOCK_N=block_n,
-            BLOCK_K=math.gcd(depth, deepest),
-            UNIT=unit,
-            FITS=width <= block_n,
-        )
-        return lambda x, weight, out: launch(
-            _operand(x, rows, depth), _operand(weight, padded, depth), out
-        )
-
-    return Tuned(device, PRODUCT.shape(x.dtype, width), bind)
-
-
 def softmax(x: Tensor) -> Tensor:
     out = softmax_output(x)
     if x.numel():
@@ -229,7 +174,7 @@ def normalize_rows(x: Tensor, weight: Tensor | None = None, *, kind: str = "l2")
     elif weight is None:
         _each_row(_matrix(x, width), out, None, kind=kind)
     else:
-        _each_product_row(_matrix(x, width), _matrix(weight, width), out, kind=kind)
+        each_product_row(_matrix(x, width), _matrix(weight, width), out, kind=kind)
     return out
 
 

@@ -1,8 +1,14 @@
 """Strided tensors as kernel arguments."""
 
+import math
+from typing import TypeVar
+
 import torch
 
+from ascend_attn.devices import Target
 from ascend_attn.launchers.problem import bhsd
+
+MaybeTensor = TypeVar("MaybeTensor", torch.Tensor, None, torch.Tensor | None)
 
 
 def round_up(n: int, multiple: int) -> int:
@@ -16,6 +22,23 @@ def live_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def has_dense_rows(tensor: torch.Tensor) -> bool:
     return tensor.shape[-1] <= 1 or tensor.stride(-1) == 1
+
+
+def with_dense_rows(tensor: MaybeTensor) -> MaybeTensor:
+    """The tensor itself, or a copy if its last axis is strided."""
+    return tensor if tensor is None or has_dense_rows(tensor) else tensor.contiguous()
+
+
+def without_data(tensor: MaybeTensor) -> MaybeTensor:
+    """A tensor's shape, strides and dtype, which a plan can keep and compute with for free."""
+    if tensor is None:
+        return None
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def row_unit(target: Target, *sizes: int) -> int:
+    """The alignment to promise: NVIDIA widens its accesses by it, and Ascend has no use for it."""
+    return 1 if target.is_ascend else math.gcd(16, *sizes)
 
 
 def _outer_strides(tensor: torch.Tensor, layout: str) -> tuple[int, ...]:

@@ -56,6 +56,15 @@ GEOMETRY = (
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 
 
+def autocast_to(dtype: torch.dtype, tensors: Any) -> Any:
+    """Cast those of some nested tensors that autocast would."""
+
+    def cast(x: Tensor) -> Tensor:
+        return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+
+    return tree_map_only(Tensor, cast, tensors)
+
+
 def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], autocast: int = 0
 ) -> Any:
@@ -72,11 +81,7 @@ def define(
         dtype = torch.get_autocast_dtype(kind)
         if autocast == 1 and len(args) > 1 and isinstance(args[1], list):
             dtype = args[1][0].dtype  # Quantised keys have chosen the dtype already.
-        cast = tree_map_only(
-            Tensor,
-            lambda x: x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x,
-            args[:autocast],
-        )
+        cast = autocast_to(dtype, args[:autocast])
         with torch.autocast(kind, enabled=False):
             return op(*cast, *args[autocast:], **options)
 

@@ -20,7 +20,7 @@ from typing import Any
 import triton
 
 from ascend_attn import cache
-from ascend_attn.devices.ascend import has_ascend_backend
+from ascend_attn.tiles.vendor import FOR_ASCEND
 from ascend_attn.toolchain.listing import Listing, Work, read_listing
 from ascend_attn.toolchain.standin import Source
 
@@ -63,7 +63,7 @@ class Report:
 @functools.cache
 def compiler_path() -> Path:
     advice = "install the `cpu` extra on Linux with Python 3.10 or 3.11"
-    if not has_ascend_backend():
+    if not FOR_ASCEND:
         raise ToolchainError(f"the installed Triton is not Triton-Ascend; {advice}")
     if (release := importlib.metadata.version("triton-ascend")) != "3.2.0":
         raise ToolchainError(

@@ -42,7 +42,6 @@ class _Block:
     trips: int | None = 1
     """`None` for a loop with run-time bounds."""
     is_loop: bool = False
-    rare: bool = False
     calls: int = 0
     scalar_accesses: int = 0
     work: list[tuple[str, str, float, bool]] = field(default_factory=list)

@@ -62,7 +62,6 @@ class Tunable:
     name: str
     block_m: tuple[int, ...]
     block_n: tuple[int, ...] = (0,)
-    dtypes: tuple[str, ...] = tuple(DTYPES)
     head_dims: tuple[int, ...] = (64, 128, 256, 512)
     """The largest head size of each bucket."""
     masks: tuple[str, ...] = MASKS
@@ -76,7 +75,7 @@ class Tunable:
     def axes(self) -> dict[str, tuple[Any, ...]]:
         """The values that each field of a `ShapeClass` takes."""
         lengths = tuple(name for name, _ in self.lengths)
-        values = (self.name,), self.dtypes, self.head_dims, self.masks, lengths
+        values = (self.name,), tuple(DTYPES), self.head_dims, self.masks, lengths
         return dict(zip(ShapeClass._fields, values, strict=True))
 
     @property

@@ -42,12 +42,6 @@ class Entry:
     source: str = "manual"
     note: str = ""
 
-    @classmethod
-    def exactly(
-        cls, device: str, shape: ShapeClass, config: Config, source: str = "manual", note: str = ""
-    ) -> "Entry":
-        return cls(device, {k: (v,) for k, v in shape._asdict().items()}, config, source, note)
-
     def covers(self, shape: ShapeClass) -> bool:
         return all(getattr(shape, key) in values for key, values in self.selectors.items())
 

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ascend_attn import reference
 from ascend_attn.api.rows import normalize_rows, quantize_absmax, softmax
-from ascend_attn.launchers.rows import LARGEST, NARROW, PRODUCT, TUNABLE_OF_KIND
+from ascend_attn.launchers.checks import LARGEST_INDEX
+from ascend_attn.launchers.product import PRODUCT
+from ascend_attn.launchers.rows import NARROW, TUNABLE_OF_KIND
 from ascend_attn.tuning.config import DTYPES, ShapeClass
 from ascend_attn.workloads.base import Size, Suite, Workload, seeded_normal
 
@@ -125,7 +127,7 @@ class RowSuite(Suite):
         self.has_dot, self._kinds, self._depth = bool(depth), kinds, depth
 
     def _width(self, shape: ShapeClass) -> int:
-        if shape.head_dim == LARGEST:
+        if shape.head_dim == LARGEST_INDEX:
             return 2048 if self._depth else 2**17
         return shape.head_dim
 

@@ -104,6 +104,20 @@ def test_an_npu_tensor_gets_its_own_device_from_torch_npu():
 
 
 @pytest.mark.parametrize("op", [flash_attention, int8_attention])
+def test_a_private_format_is_refused_even_when_the_call_is_planned_already(op, monkeypatch):
+    (q, k, v), fractal = inputs(), inputs()[1]
+    with torch.library._scoped_library("npu", "DEF") as torch_npu, StandInNpu(B3).active() as npu:
+        torch_npu.define("get_npu_format(Tensor self) -> int")
+        torch_npu.impl("get_npu_format", lambda x: 29 if x is fractal else 0, "CPU")
+        monkeypatch.delattr(StandInNpu, "storage_format")
+        op(q, k, v)
+        npu.launches.clear()
+        with pytest.raises(ValueError, match=r"k is in torch_npu's private format 29.*format_cast"):
+            op(q, fractal, v)
+    assert npu.launches == []
+
+
+@pytest.mark.parametrize("op", [flash_attention, int8_attention])
 @pytest.mark.parametrize("dim", [59, 128])
 def test_lengths_batches_and_heads_compile_nothing_new(op, dim):
     with Counting().active() as npu:

@@ -9,6 +9,9 @@ import triton
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
+ND = 2
+_PLAIN_FORMATS = (-1, 0, 1, ND, 30)  # CANN's undefined, NCHW, NHWC, ND and NCDHW: strides hold.
+
 
 def ascend_target(name: str, cube_cores: int, vector_cores: int) -> Target:
     """An A2 or A3 part. Its conversions are native: the magic ones only add vector passes."""
@@ -40,10 +43,26 @@ class AscendDevice(Device):
             name = driver.get_current_target().arch
         super().__init__(ascend_target(name, cores["num_aicore"], cores["num_vectorcore"]))
 
+    def storage_format(self, tensor: torch.Tensor) -> int:
+        """CANN's number for the order of a tensor's elements in memory."""
+        return int(torch.ops.npu.get_npu_format(tensor))
+
+    def _refuse_private_formats(self, kernel: Any, args: Sequence[Any]) -> None:
+        """A tensor in one, such as FRACTAL_NZ, has strides that do not describe its memory."""
+        for name, arg in zip(kernel.arg_names, args, strict=True):
+            if not name.endswith("_ptr"):
+                return
+            if arg is not None and (found := self.storage_format(arg)) not in _PLAIN_FORMATS:
+                raise ValueError(
+                    f"{name.removesuffix('_ptr')} is in torch_npu's private format {found}; "
+                    f"accepted: ND, which torch_npu.npu_format_cast(tensor, {ND}) gives"
+                )
+
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
         grid = (self.target.cores(unit),)
 
         def run(*args: Any, warmup: bool = False) -> None:
+            self._refuse_private_formats(kernel, args)
             # The driver launches on the current device and its current stream.
             with self.npu.device(self.index):
                 kernel.run(*args, grid=grid, warmup=warmup, **options)

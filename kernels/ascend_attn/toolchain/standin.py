@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from ascend_attn import devices
 from ascend_attn.devices import Run, Unit
-from ascend_attn.devices.ascend import AscendDevice
+from ascend_attn.devices.ascend import ND, AscendDevice
 from ascend_attn.toolchain.parts import Part
 from ascend_attn.tuning import lookup
 from ascend_attn.tuning.config import Config, ShapeClass
@@ -121,6 +122,9 @@ class StandInNpu(AscendDevice):
         self._kernels: dict[Any, Any] = {}
         self._chosen: tuple[ShapeClass | None, Config | None] = None, None
         super().__init__(index, self.driver)
+
+    def storage_format(self, tensor: torch.Tensor) -> int:
+        return ND
 
     def on_compile(self, source: Source) -> None:
         """Called where the vendor's compiler would run."""

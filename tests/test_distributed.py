@@ -293,6 +293,27 @@ def traffic(ulysses, causal):
     return "".join(events), sum(sent) / x.numel()
 
 
+def without_values(ulysses, causal, int8):
+    """A whole step on meta tensors, where reading any value back to the host is an error."""
+    x, joint = (
+        torch.empty(1, 4, n, 64, device="meta", requires_grad=not int8)
+        for n in (9 + dist.get_rank(), 5)
+    )
+    with mock.patch.multiple(dist, batch_isend_irecv=lambda _: [], all_to_all_single=mock.Mock()):
+        outs = context_parallel_attention(
+            x, x, x, joint_qkv=[joint] * 3, causal=causal, int8=int8, **groups(ulysses)
+        )
+        results = outs if int8 else torch.autograd.grad(outs, (x, joint), outs)
+    return [y.shape for y in results] == [x.shape, joint.shape]
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("ulysses", [1, 2, 4])
+def test_no_rank_waits_for_its_device(ranks, ulysses, causal, int8):
+    assert ranks(4).run(without_values, ulysses, causal, int8) == [True] * 4
+
+
 def test_transfers_overlap_the_kernels_and_have_the_documented_volume(ranks):
     assert ranks(4).run(traffic, 1, False) == [("SKWSKWSKWK", 2 * 3)] * 4
     assert ranks(4).run(traffic, 4, False) == [("K", 4 * 3 / 4)] * 4

@@ -69,6 +69,20 @@ def test_one_compiled_graph_serves_every_length(op):
     assert len(compilations) == 1  # Dynamo may take two passes at first, to fix a float's value.
 
 
+@all_ops
+def test_an_exported_graph_serves_every_length(op):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return op(q, k, v, causal=True)
+
+    queries, keys = ({2: torch.export.Dim(name, max=4096)} for name in ("queries", "keys"))
+    example = tuple(dense(5, 200, heads=2))
+    exported = torch.export.export(Model(), example, dynamic_shapes=(queries, keys, keys)).module()
+    for len_k in (20, 300):
+        inputs = dense(7, len_k, heads=2)
+        assert_same_bits(exported(*inputs), op(*inputs, causal=True))
+
+
 def test_inductor():
     def model(q, k, v):
         return [op(q, k, v, causal=True) for op in (flash_attention, int8_attention, prequantized)]

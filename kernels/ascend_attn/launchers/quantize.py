@@ -72,14 +72,15 @@ class Packed(NamedTuple):
         ) -> Tensor:
             return like.new_empty((batch, heads, *shape) if used else (0,), dtype=dtype)
 
+        # No axis counts tiles: one that could be 1 would add a guard to the compiled graph.
         return cls(
             new(keys.length, keys.dim, keys.dim_v, 0, dtype=keys.dtype),
             new(length, dim, dtype=torch.int8),
             new(length),
             new(dim, batch=keys.batch),
-            new(tiles, INT8_KEY_TILE * dim_v, dtype=torch.int8 if integer else half),
+            new(length * dim_v, dtype=torch.int8 if integer else half),
             new(length, used=integer),
-            new(tiles, dim_v, dtype=torch.int32, used=integer),
+            new(tiles * dim_v, dtype=torch.int32, used=integer),
             new(dim_v, used=integer, batch=keys.batch),
             new(length, used=key_mask is not None),
         )

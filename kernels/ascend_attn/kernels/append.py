@@ -5,10 +5,10 @@ import triton.language as tl
 
 from ascend_attn.tiles.convert import round_to_int8
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import clip
 from ascend_attn.tiles.memory import load_rows, store_rows
 from ascend_attn.tiles.quantize import quantize_rows
 from ascend_attn.tiles.schedule import clamp
-from ascend_attn.tiles.softmax import larger
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def _encode(
     elif SCALE == "channel":
         scale = load_rows(scale_ptr, 0, 0, head, 0, 0, stride_h, heads, ROWS, x.shape[1], WIDTH, 1)
         steps = x.to(tl.float32) / tl.where(scale == 0, float("inf"), scale)
-        x = round_to_int8(-larger(-larger(steps, -127.0), -127.0), 1.0, 0, TO_INT)
+        x = round_to_int8(clip(steps, -127.0, 127.0), 1.0, 0, TO_INT)
     return x
 
 

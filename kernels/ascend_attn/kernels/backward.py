@@ -11,6 +11,7 @@ from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.dropout import KEYS, QUERIES, dropout_codes, kept
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import NEG_INF
 from ascend_attn.tiles.gradients import (
     DELTA,
     SHARE,
@@ -33,7 +34,6 @@ from ascend_attn.tiles.packing import (
     pick_block,
 )
 from ascend_attn.tiles.schedule import place_tile, visible_tiles
-from ascend_attn.tiles.softmax import NEG_INF
 
 
 @kernel

@@ -7,6 +7,7 @@ from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.dropout import KEYS, QUERIES, dropout_codes, kept
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import LOG2E
 from ascend_attn.tiles.formats import round_to_format
 from ascend_attn.tiles.memory import load_rows, store_per_row, store_rows
 from ascend_attn.tiles.packing import (
@@ -19,7 +20,7 @@ from ascend_attn.tiles.packing import (
     pick_block,
 )
 from ascend_attn.tiles.schedule import place_tile, visible_tiles
-from ascend_attn.tiles.softmax import LOG2E, softmax_finish, softmax_start, softmax_step
+from ascend_attn.tiles.softmax import softmax_finish, softmax_start, softmax_step
 
 
 @kernel

@@ -7,6 +7,7 @@ from ascend_attn.tiles.bias import add_mask
 from ascend_attn.tiles.convert import int_to_float, round_to_int8
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import LOG2E, larger, row_maximum
 from ascend_attn.tiles.memory import (
     block_at,
     load_block,
@@ -27,14 +28,7 @@ from ascend_attn.tiles.packing import (
 )
 from ascend_attn.tiles.quantize import interleave_keys
 from ascend_attn.tiles.schedule import place_tile, visible_tiles
-from ascend_attn.tiles.softmax import (
-    LOG2E,
-    larger,
-    row_maximum,
-    softmax_finish,
-    softmax_start,
-    softmax_step,
-)
+from ascend_attn.tiles.softmax import softmax_finish, softmax_start, softmax_step
 
 # The accumulator counts in steps of the latest tile. With a lower bound on a tile's top weight,
 # it stays finite however faint that tile is.

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import NEG_INF, exp
 from ascend_attn.tiles.memory import load_per_row, load_rows, store_per_row, store_rows
-from ascend_attn.tiles.softmax import NEG_INF, exp, softmax_finish, softmax_start, softmax_step
+from ascend_attn.tiles.softmax import softmax_finish, softmax_start, softmax_step
 
 
 @triton.jit

@@ -5,13 +5,14 @@ import triton.language as tl
 from ascend_attn.tiles.bias import add_alibi, soft_cap
 from ascend_attn.tiles.edges import mask_edges
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import NEG_INF
 from ascend_attn.tiles.formats import round_to_format
 from ascend_attn.tiles.groups import load_group, load_per_head, name_rows, store_group, store_run
 from ascend_attn.tiles.memory import load_rows
 from ascend_attn.tiles.packing import OUTER, count_tasks, find_sequence, pick_block
 from ascend_attn.tiles.paging import find_keys, load_scales, put_columns, split_tiles, take_columns
 from ascend_attn.tiles.schedule import clamp, visible_tiles
-from ascend_attn.tiles.softmax import NEG_INF, softmax_finish, softmax_start, softmax_step
+from ascend_attn.tiles.softmax import softmax_finish, softmax_start, softmax_step
 from ascend_attn.tiles.wide import join_terms, split_rows, unpack_pairs
 
 
@@ -21,7 +22,7 @@ def paged_forward(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     q_rope_ptr: tl.tensor,
-    k_rope_ptr: tl.tensor,
+    rope_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     table_ptr: tl.tensor,
     k_scale_ptr: tl.tensor,
@@ -44,8 +45,8 @@ def paged_forward(
     q_rope_b: tl.int64,
     q_rope_h: tl.int64,
     q_rope_s: tl.int64,
-    k_rope_b: tl.int64,
-    k_rope_s: tl.int64,
+    rope_b: tl.int64,
+    rope_s: tl.int64,
     k_scale_b: tl.int64,
     k_scale_h: tl.int64,
     k_scale_s: tl.int64,
@@ -97,7 +98,10 @@ def paged_forward(
     """
     HEADS: tl.constexpr = BLOCK_M // TOKENS
     DOT: tl.constexpr = tl.float32 if K_SCALE is None else tl.int32
-    PER: tl.constexpr = 2 if PV == "pairs" else 1
+    PER: tl.constexpr = 2 if PV == "pairs" else 1  # Values in one element of a tile of V.
+    V_COLS: tl.constexpr = BLOCK_DV // PER
+    V_DIM: tl.constexpr = DV // PER
+    V_UNIT: tl.constexpr = UNIT // PER
     if PV == "pairs":
         v_ptr = v_ptr.to(tl.pointer_type(tl.int16))
     down, across = tl.arange(0, PIECE)[:, None], tl.arange(0, PIECE)
@@ -107,6 +111,7 @@ def paged_forward(
     tasks = count_tasks(tasks, spans_ptr, splits * groups)
 
     for slot in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        # The task's rows, and the keys that they see.
         request, part, row = pick_block(
             slot, tasks, spans_ptr, owners_ptr, splits * groups, tokens, TOKENS
         )
@@ -125,13 +130,10 @@ def paged_forward(
         origin, tiles, end = visible_tiles(
             row, len_q, tl.maximum(len_k, 1), first, last, TOKENS, BLOCK_N, False
         )
-        skipped, tiles = split_tiles(tiles, split, splits)
-        # A task with no keys still makes one trip, which reads nothing.
-        idle = (tiles == 0) | (len_k == 0)
-        origin = tl.where(idle, 0, origin + skipped * BLOCK_N)
-        tiles, end = tl.where(idle, 1, tiles), tl.where(idle, 0, end)
+        origin, tiles, end = split_tiles(origin, tiles, end, len_k, split, splits, BLOCK_N)
         table = None if table_ptr is None else table_ptr + request * table_b
 
+        # The queries. Against an int8 cache they become two int8 terms.
         run = tl.minimum(rows, TOKENS) * HEADS
         if Q_BY_GROUP:
             at = ((tl.cast(b, tl.int64) * groups + g) * tokens + token) * HEADS
@@ -152,10 +154,11 @@ def paged_forward(
         if slopes_ptr is not None:
             slopes = load_per_head(slopes_ptr + (request * slopes_b + h), heads, row_heads, HEADS)
         row_max, row_sum = softmax_start(BLOCK_M)
-        acc = tl.full([BLOCK_M, BLOCK_DV // PER], 0.0, tl.float32)
+        acc = tl.full([BLOCK_M, V_COLS], 0.0, tl.float32)
         acc_odd = acc
 
         for tile in range(tiles):
+            # The tile's products, one piece of a page at a time.
             col = origin + tile * BLOCK_N
             scores = tl.full([BLOCK_M, BLOCK_N], 0.0, tl.float32)
             v_scale, stops = scores, tl.full([BLOCK_N], 0.0, tl.float32)
@@ -165,20 +168,9 @@ def paged_forward(
                     n = tl.maximum(n, 1)
                 k = load_rows(k_ptr, page, kv_h, r, k_b, k_h, k_s, r + n, PIECE, BLOCK_D, D, UNIT)
                 dot = tl.dot(q, tl.trans(k), input_precision="ieee", out_dtype=DOT)
-                if k_rope_ptr is not None:
+                if rope_ptr is not None:
                     k_rope = load_rows(
-                        k_rope_ptr,
-                        page,
-                        0,
-                        r,
-                        k_rope_b,
-                        0,
-                        k_rope_s,
-                        r + n,
-                        PIECE,
-                        BLOCK_DR,
-                        DR,
-                        UNIT,
+                        rope_ptr, page, 0, r, rope_b, 0, rope_s, r + n, PIECE, BLOCK_DR, DR, UNIT
                     )
                     dot = tl.dot(q_rope, tl.trans(k_rope), dot, input_precision="ieee")
                 if K_SCALE is not None:
@@ -187,31 +179,11 @@ def paged_forward(
                 page, r, n = find_keys(table, request, pages, col + i, low, end, across, PAGE)
                 stops = put_columns(stops, tl.broadcast_to((n + i).to(tl.float32), across.shape), i)
                 if K_SCALE == "token":
-                    dot *= load_scales(
-                        k_scale_ptr,
-                        page,
-                        kv_h,
-                        r,
-                        k_scale_b,
-                        k_scale_h,
-                        k_scale_s,
-                        n,
-                        PIECE,
-                        ON_CUBE,
-                    )
+                    corner = page * k_scale_b + kv_h * k_scale_h + r * k_scale_s
+                    dot *= load_scales(k_scale_ptr + corner, k_scale_s, n, PIECE, ON_CUBE)
                 if V_SCALE == "token":
-                    piece = load_scales(
-                        v_scale_ptr,
-                        page,
-                        kv_h,
-                        r,
-                        v_scale_b,
-                        v_scale_h,
-                        v_scale_s,
-                        n,
-                        PIECE,
-                        ON_CUBE,
-                    )
+                    corner = page * v_scale_b + kv_h * v_scale_h + r * v_scale_s
+                    piece = load_scales(v_scale_ptr + corner, v_scale_s, n, PIECE, ON_CUBE)
                     v_scale = put_columns(v_scale, tl.broadcast_to(piece, dot.shape), i)
                 scores = put_columns(scores, dot, i)
 
@@ -229,6 +201,7 @@ def paged_forward(
                 scores, None, row_shift[:, None], stops[None, :], tile_first, tile_last, False
             )
 
+            # The update, which walks the same pieces for their values.
             p, rescale, row_max, row_sum = softmax_step(scores, None, row_max, row_sum)
             p = round_to_format(p, P_FORMAT)
             if V_SCALE == "token":
@@ -247,18 +220,7 @@ def paged_forward(
                     v = k
                 else:
                     v = load_rows(
-                        v_ptr,
-                        page,
-                        kv_h,
-                        r,
-                        v_b,
-                        v_h,
-                        v_s,
-                        r + n,
-                        PIECE,
-                        BLOCK_DV // PER,
-                        DV // PER,
-                        UNIT // PER,
+                        v_ptr, page, kv_h, r, v_b, v_h, v_s, r + n, PIECE, V_COLS, V_DIM, V_UNIT
                     )
                 if PV == "integer":
                     pv = tl.dot(take_columns(p, i, PIECE), v, pv, out_dtype=tl.int32)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import larger
 from ascend_attn.tiles.memory import block_at, load_rows, vector_at
 from ascend_attn.tiles.packing import (
     OUTER,
@@ -21,7 +22,6 @@ from ascend_attn.tiles.packing import (
     pick_block_in_order,
 )
 from ascend_attn.tiles.quantize import TINY, interleave_keys, quantize_rows, rotate
-from ascend_attn.tiles.softmax import larger
 
 
 @triton.jit

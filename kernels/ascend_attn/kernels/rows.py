@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ascend_attn.tiles.convert import round_to_int8
 from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.floats import NEG_INF, larger
 from ascend_attn.tiles.memory import store_per_row
 from ascend_attn.tiles.quantize import quantize_rows
 from ascend_attn.tiles.rows import (
@@ -24,7 +25,6 @@ from ascend_attn.tiles.rows import (
     top_of,
     total_of,
 )
-from ascend_attn.tiles.softmax import NEG_INF, larger
 
 
 @kernel

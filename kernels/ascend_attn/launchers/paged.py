@@ -119,9 +119,9 @@ def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) 
         k=with_heads(x.k),
         v=with_heads(x.k if x.v is None else x.v),
         q_rope=batched(x.q if x.q_rope is None else x.q_rope),
-        k_rope=with_heads(x.k if x.k_rope is None else x.k_rope),
+        rope=with_heads(x.k if x.k_rope is None else x.k_rope),
     )
-    del strides["k_rope_h"]
+    del strides["rope_h"]
     sizes = [cache.dim, cache.dim_v, *(n * strides["UNIT"] for n in strides.values())]
     if cache.is_int8 and all(n % 16 == 0 for n in sizes):  # For loads of 16 bytes.
         strides = {name: n // 2 for name, n in strides.items()} | {"UNIT": 16}

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from ascend_attn.tiles.floats import clip, exp
 from ascend_attn.tiles.memory import block_at
-from ascend_attn.tiles.softmax import exp, larger
 
 DOT_DEPTH = tl.constexpr(16)  # The shortest inner axis of a dot.
 _HUGE = tl.constexpr(1e38)
@@ -19,7 +19,7 @@ def soft_cap(x: tl.tensor, cap: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """
     if PRECISE:
         # Lambert's continued fraction gives tanh(x / 2), cut where fp32 tanh reaches 1.
-        half = -larger(-larger(x * (0.5 / cap), -4.6), -4.6)
+        half = clip(x * (0.5 / cap), -4.6, 4.6)
         z = half * half
         above = (((z + 990.0) * z + 135135.0) * z + 4729725.0) * z + 34459425.0
         below = (((45.0 * z + 13860.0) * z + 945945.0) * z + 16216200.0) * z + 34459425.0

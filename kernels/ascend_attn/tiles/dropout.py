@@ -9,7 +9,7 @@ hashing: one multiplication a score, the same under any tiling, and symmetric in
 import triton
 import triton.language as tl
 
-from ascend_attn.tiles.softmax import larger
+from ascend_attn.tiles.floats import clip
 
 QUERIES = tl.constexpr(0)
 KEYS = tl.constexpr(2)
@@ -38,4 +38,4 @@ def kept(row_codes: tl.tensor, col_codes: tl.tensor, threshold: tl.tensor) -> tl
     """1.0 where a weight's random number is above `threshold`, a whole number, and else 0.0."""
     excess = (row_codes[:, None] * col_codes[None, :]).to(tl.float32) - threshold
     # On Ascend a select takes several more tiles of memory.
-    return tl.minimum(larger(excess, 0.0), 1.0, propagate_nan=tl.PropagateNan.ALL)
+    return clip(excess, 0.0, 1.0)

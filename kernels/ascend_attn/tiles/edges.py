@@ -8,8 +8,8 @@ window cut from a constant table instead; `launchers.masks.edge_table` builds it
 import triton
 import triton.language as tl
 
+from ascend_attn.tiles.floats import NEG_INF
 from ascend_attn.tiles.schedule import clamp
-from ascend_attn.tiles.softmax import NEG_INF
 
 
 @triton.jit

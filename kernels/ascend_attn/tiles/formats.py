@@ -8,7 +8,7 @@ float's bits: in ascendnpu-ir 1.2.0 each reinterpretation takes another whole ti
 import triton
 import triton.language as tl
 
-from ascend_attn.tiles.softmax import larger
+from ascend_attn.tiles.floats import larger, smaller
 
 P_FORMATS = ("fp8_e4m3", "hif8")
 
@@ -16,7 +16,7 @@ P_FORMATS = ("fp8_e4m3", "hif8")
 @triton.jit
 def _drop_a_bit_below(size: tl.tensor, p: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
     """Raise the exponent of `size` by one where `p` is below EDGE, a power of two."""
-    return larger(p, tl.minimum(size * 2.0, 1.5 * EDGE, propagate_nan=tl.PropagateNan.ALL))
+    return larger(p, smaller(size * 2.0, 1.5 * EDGE))
 
 
 @triton.jit

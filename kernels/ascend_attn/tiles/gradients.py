@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.dot import dot
+from ascend_attn.tiles.floats import LOG2E, NEG_INF, exp
 from ascend_attn.tiles.packing import first_tile
-from ascend_attn.tiles.softmax import LOG2E, NEG_INF, exp
 
 STATS_TILE = tl.constexpr(128)
 SHIFT = tl.constexpr(0)

@@ -48,28 +48,22 @@ def find_keys(
 
 @triton.jit
 def load_scales(
-    ptr: tl.tensor,
-    page: tl.tensor,
-    head: tl.tensor,
-    row: tl.tensor,
-    stride_b: tl.tensor,
-    stride_h: tl.tensor,
-    stride_s: tl.tensor,
+    corner: tl.tensor,
+    stride: tl.tensor,
     count: tl.tensor,
     KEYS: tl.constexpr,
     AS_BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The scales of the keys that `find_keys` found, as a row, with 0 for those not read."""
     lanes = tl.arange(0, KEYS)
-    corner = ptr + (page * stride_b + head * stride_h + row * stride_s)
     if AS_BLOCK:
         # In ascendnpu-ir 1.2.0 a strided row costs a vector core, and a strided vector overflows
         # the unified buffer. The first column of a block of 32-byte rows does neither.
         cols = tl.arange(0, 8)[None, :]
         valid = (lanes[:, None] < count) & (cols < 1)
-        scales = tl.sum(tl.load(corner + lanes[:, None] * stride_s + cols, valid, 0.0), 1)
+        scales = tl.sum(tl.load(corner + lanes[:, None] * stride + cols, valid, 0.0), 1)
     else:
-        scales = tl.load(corner + lanes * stride_s, lanes < count, 0.0)
+        scales = tl.load(corner + lanes * stride, lanes < count, 0.0)
     return scales[None, :]
 
 
@@ -95,8 +89,21 @@ def take_columns(tile: tl.tensor, START: tl.constexpr, COLS: tl.constexpr) -> tl
 
 @triton.jit
 def split_tiles(
-    tiles: tl.tensor, split: tl.tensor, splits: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first of the tiles that fall to `split`, and their count, which may be 0."""
+    origin: tl.tensor,
+    tiles: tl.tensor,
+    end: tl.tensor,
+    len_k: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The share of `visible_tiles`'s result that falls to `split`.
+
+    A share with no keys still has one tile, of which nothing is read.
+    """
     each, spare = tiles // splits, tiles % splits
-    return split * each + tl.minimum(split, spare), each + (split < spare).to(tl.int32)
+    skipped = split * each + tl.minimum(split, spare)
+    tiles = each + (split < spare).to(tl.int32)
+    idle = (tiles == 0) | (len_k == 0)
+    origin = tl.where(idle, 0, origin + skipped * BLOCK_N)
+    return origin, tl.where(idle, 1, tiles), tl.where(idle, 0, end)

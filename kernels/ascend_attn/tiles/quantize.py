@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.convert import round_to_int8
-from ascend_attn.tiles.softmax import larger, row_maximum
+from ascend_attn.tiles.floats import larger, row_maximum
 
 TINY = tl.constexpr(1e-30)  # The least scale: it keeps an all-zero row from dividing by zero.
 

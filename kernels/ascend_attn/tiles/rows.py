@@ -7,8 +7,8 @@ the sum of those measured terms. Both keep the reduced axis, with size 1.
 import triton
 import triton.language as tl
 
+from ascend_attn.tiles.floats import LOWEST, NEG_INF, exp, larger, smaller
 from ascend_attn.tiles.quantize import TINY
-from ascend_attn.tiles.softmax import LOWEST, NEG_INF, exp, larger
 
 _HUGE = tl.constexpr(1e30)  # From TINY up to this, 1 / top is a normal float.
 
@@ -93,7 +93,7 @@ def top_of(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     else:
         top = larger(tl.reduce(tl.abs(x), AXIS, larger, keep_dims=True), TINY)
         if KIND == "l2":
-            top = tl.minimum(top, _HUGE, propagate_nan=tl.PropagateNan.ALL)
+            top = smaller(top, _HUGE)
     return top
 
 

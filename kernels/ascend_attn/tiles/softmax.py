@@ -11,30 +11,9 @@ Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2.
 import triton
 import triton.language as tl
 
-from ascend_attn.tiles.vendor import FOR_ASCEND
+from ascend_attn.tiles.floats import LOWEST, NEG_INF, exp, larger, row_maximum
 
-NEG_INF = tl.constexpr(float("-inf"))
-LOG2E = tl.constexpr(1.4426950408889634)
 _LN2 = tl.constexpr(0.6931471805599453)
-LOWEST = tl.constexpr(-3.4028234663852886e38)
-
-
-@triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    """NVIDIA's `exp` spends three more instructions on denormals; Ascend has no `exp2`."""
-    return tl.exp(x) if FOR_ASCEND else tl.exp2(x * LOG2E)
-
-
-@triton.jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`maximum` in one instruction: on Ascend, ignoring NaN costs tests and selects."""
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def row_maximum(tile: tl.tensor) -> tl.tensor:
-    """The largest value of each row."""
-    return tl.reduce(tile, 1, larger)
 
 
 @triton.jit

@@ -10,8 +10,8 @@ _UB_BYTES = 192 * 1024
 _ASCEND_OPTIONS: tuple[tuple[tuple[str, int | bool], ...], ...] = (
     (("tile_mix_vector_loop", 4),),
     (("tile_mix_vector_loop", 1),),
-    (("tile_mix_cube_loop", 4),),
     (("set_workspace_multibuffer", 2),),
+    (("tile_mix_cube_loop", 4),),
     (("limit_auto_multi_buffer_only_for_local_buffer", False),),
     (("multibuffer", False),),
 )
@@ -46,7 +46,7 @@ def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[C
 def ascend_options(config: Config, has_dot: bool, modelled: bool) -> list[Config]:
     """`config` with other compile options. The model can only see those that change what fits."""
     if modelled:
-        choices = _ASCEND_OPTIONS[:2] if has_dot else ()
+        choices = _ASCEND_OPTIONS[:3] if has_dot else ()
     else:
         choices = _ASCEND_OPTIONS if has_dot else _ASCEND_OPTIONS[-1:]
     return [Config(config.block_m, config.block_n, options=options) for options in choices]

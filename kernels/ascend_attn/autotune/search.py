@@ -107,14 +107,9 @@ class Search:
             scores.update({config: seconds for config, (seconds, _) in found.items()})
             return any(overlapped for _, overlapped in found.values())
 
-        rounds = self._ascend_rounds(workload)
-        for configs in rounds:
-            if any_overlaps(configs) or len(scores) >= _ENOUGH_MODELLED:
-                return scores
-        if rounds:
-            any_overlaps(
-                c
-                for tile in rounds[-1]
-                for c in candidates.ascend_options(tile, self._has_dot(workload), True)
-            )
+        has_dot = self._has_dot(workload)
+        for tiles in self._ascend_rounds(workload):
+            others = (c for tile in tiles for c in candidates.ascend_options(tile, has_dot, True))
+            if any_overlaps(tiles) or any_overlaps(others) or len(scores) >= _ENOUGH_MODELLED:
+                break
         return scores

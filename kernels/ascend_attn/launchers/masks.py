@@ -22,7 +22,7 @@ def edge_table(device: Device, where: torch.device, config: Config) -> torch.Ten
     if table is None:
         r = torch.arange(-m, m + 2 * n, device=where)[:, None]
         c = torch.arange(2 * n, device=where)
-        keep = torch.stack([c <= r.clamp(max=n - 1), c >= r])
+        keep = torch.stack([c <= r, c >= r]) & (c < n)
         table = torch.zeros(keep.shape, dtype=torch.float32, device=where)
         table.masked_fill_(~keep, -math.inf)
         if not device.is_capturing():  # A captured table is only filled when the graph replays.

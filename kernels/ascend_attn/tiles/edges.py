@@ -21,14 +21,17 @@ def _add_tables(
     PLANE: tl.constexpr = (2 * M + 2 * N) * 2 * N
     cols = tl.arange(0, N)[None, :]
     window = tl.arange(0, M)[:, None] * (2 * N) + cols
-    # Plane 0 keeps c <= min(r - M, N - 1). Sliding along its diagonal brings in the tail as well.
+    # Planes 0 and 1 keep c <= r - M and c >= r - M, both for c < N only. So sliding along the
+    # diagonal brings in the tail as well.
     slide = N - keys
-    if last is None:
-        scores += tl.load(table_ptr + (PLANE - 2 * N + slide) + cols)
-    else:
+    if last is not None:
         scores += tl.load(table_ptr + ((M + clamp(last, -M, N) + slide) * 2 * N + slide) + window)
-    if first is not None:  # Plane 1 keeps c >= r - M.
-        scores += tl.load(table_ptr + (PLANE + (M + clamp(first, -M, N)) * 2 * N) + window)
+    if first is not None:
+        corner = (M + clamp(first, -M, N) + slide) * 2 * N + slide
+        scores += tl.load(table_ptr + (PLANE + corner) + window)
+    if first is None and last is None:
+        # The cube adds a row for free. Followed by a window, that would idle one vector core.
+        scores += tl.load(table_ptr + (PLANE - 2 * N + slide) + cols)
     return scores
 
 

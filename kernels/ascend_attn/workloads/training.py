@@ -170,7 +170,8 @@ class TrainingSuite(Suite):
 
     def floor(self, shape: ShapeClass) -> Floor:
         usual = self.tunable is not DROPOUT and shape.dtype != "fp32" and shape.head_dim <= 128
-        return Floor(both_vector_cores=usual)
+        overlaps = usual and (shape.mask == "window" or shape.length == "long")
+        return Floor(both_vector_cores=usual, pipelined=overlaps, multibuffered=overlaps)
 
 
 SUITES = [TrainingSuite(tunable) for tunable in (BACKWARD_Q, BACKWARD_KV, DROPOUT)]

@@ -110,6 +110,32 @@ def test_one_compiled_step_serves_every_batch(backend_name):
     assert counter.frame_count == 1
 
 
+def test_inductor_writes_to_caches_that_are_sliced_inside_the_graph():
+    def append(k, v, caches, scales, slots):
+        append_kv(k, v, caches[0], caches[1], slots, k_scale=scales[0], v_scale=scales[1])
+
+    torch.compiler.reset()
+    k, v = randn(2, 5, 3, 8)
+    got, want = (
+        (torch.zeros(2, 4, 16, 3, 8, dtype=torch.int8, device=DEVICE), randn(2, 4, 16, 3) * 0)
+        for _ in range(2)
+    )
+    torch.compile(append, fullgraph=True, dynamic=True)(k, v, *got, indices(range(5)))
+    append(k, v, *want, indices(range(5)))
+    assert all(x[1].any() for x in want)
+    assert all(map(torch.equal, got, want))
+
+
+def test_autograd_notices_that_a_cache_was_written():
+    new, (k_cache, v_cache) = randn(1, 1, 8), (randn(1, 16, 1, 8) for _ in "kv")
+    loss = (v_cache * randn(8).requires_grad_()).sum()
+    append_kv(new, new, k_cache, v_cache, indices([0]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        append_kv(new, new, k_cache.clone(), v_cache.clone(), indices([0]))
+
+
 def captured(call):
     module = torch.get_device_module(DEVICE)
     call()

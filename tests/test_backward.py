@@ -304,3 +304,8 @@ def test_memory_is_linear_in_the_length():
     before = module.memory_allocated()
     flash_attention(q, k, v, bias, dropout_p=0.1).sum().backward()
     assert module.max_memory_allocated() - before < 10 * q.numel() * q.element_size()
+
+
+def test_fp32_where_one_key_has_nearly_all_the_weight(backend):
+    q, _, v = qkv(96, 96, 128, dtype=torch.float32)
+    check_gradients(q * 1.5, q * 1.5, v)

@@ -106,11 +106,13 @@ def flash_backward_q(
     MASK: tl.constexpr,
     BYPASS: tl.constexpr,
     REFINE: tl.constexpr,
+    TWICE: tl.constexpr,
 ) -> None:
     """A task is BLOCK_M queries of one head.
 
     It also leaves what the other kernels need of them: their statistics, and Q as the forward pass
     scaled and rounded it. REFINE, which sinks need, sums SHARE and DELTA from the weights.
+    With TWICE it starts from the stored DELTA, so that a second launch gives dQ the refined one.
     """
     count = count_tasks(tasks, spans_ptr, heads)
     for slot in range(tl.program_id(0), count, tl.num_programs(0)):
@@ -140,6 +142,8 @@ def flash_backward_q(
         )
         stats = stats_of_head(stats_ptr, spans_ptr, b, q_at, h, heads, rows)
         tl.store(stats_at(stats, stats_tiles, row, BLOCK_M, SHIFT), shift)
+        if TWICE:
+            delta = tl.load(stats_at(stats, stats_tiles, row, BLOCK_M, DELTA))
 
         slope = None if slopes_ptr is None else tl.load(slopes_ptr + b * slopes_b + h)
         if seed_ptr is not None:

@@ -132,6 +132,8 @@ class _Planner:
         # gradient, such as a sink's.
         biased = slopes is not None or (mask is not None and mask.is_floating_point())
         self.refine = biased or sinks is not None or q.dtype == torch.float32
+        # Where one key has most of the weight, `dp - delta` cancels only if one dot gives both.
+        self.twice = q.dtype == torch.float32
         self.one = 1.0 if target.is_ascend else None
         heavy = slopes is not None or seed is not None or options.get("softcap") is not None
         kind = masks.mask_kind(problem, masks.mask_form(mask), heavy)
@@ -179,6 +181,7 @@ class _Planner:
                 one=self.one,
                 LOAD=load,
                 REFINE=self.refine,
+                TWICE=self.twice,
             )
 
             def run(call: _Call, dq: Tensor, dsinks: Tensor | None) -> None:
@@ -328,7 +331,7 @@ def flash_backward(
         if sinks is not None:  # Such a token's LSE is its sink.
             dsinks = lse.new_zeros(lse.shape) if call.d_lse is None else call.d_lse.clone()
 
-        for launch in for_q:
+        for launch in for_q * (1 + planner.twice):
             launch(call, grads.q, dsinks)
         for launch in for_kv:
             launch(call, grads.k, grads.v)

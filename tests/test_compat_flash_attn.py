@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from ascend_attn import compat, reference
 from support.attention import DEVICE, assert_same_bits, randn
@@ -210,15 +211,63 @@ def test_a_full_request_does_not_write_into_the_next():
         lambda x, cu: compat.flash_attn_with_kvcache(
             x[:, :1], x.clone(), x.clone(), x[:, :1], x[:, :1], cache_seqlens=cu[1:]
         ),
-        lambda x, cu: compat.npu_fusion_attention(x, x, x, 1, "BSND")[0],
+        lambda x, cu: compat.npu_fusion_attention(x, x, x, 2, "BSND")[0],
         lambda x, cu: compat.sageattn(x, x, x, "NHD"),
+        lambda x, cu: compat.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3),
     ],
-    ids=["dense", "varlen", "kvcache", "fusion", "sage"],
+    ids=["dense", "varlen", "kvcache", "fusion", "sage", "sdpa"],
 )
-def test_drop_ins_compile_to_one_graph(attend):
-    inputs = randn(1, 8, 1, 16, dtype=torch.float16), ints([0, 5])
-    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
-    assert_same_bits(compiled(*inputs), attend(*inputs))
+def test_drop_ins_compile_to_one_graph_for_every_length(attend):
+    counter, compilations = CompileCounterWithBackend("aot_eager"), set()
+    compiled = torch.compile(attend, backend=counter, fullgraph=True, dynamic=True)
+    for length in (8, 11):
+        inputs = randn(1, length, 2, 16, dtype=torch.float16), ints([0, 5])
+        assert_same_bits(compiled(*inputs), attend(*inputs))
+        compilations.add(counter.frame_count)
+    assert len(compilations) == 1
+
+
+@pytest.mark.slow
+def test_inductor_takes_an_integer_cache_length():
+    def step(new, caches):
+        return compat.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=15)
+
+    new, caches = randn(2, 2, 1, 16), randn(2, 3, 20, 1, 16)
+    copy = caches.clone()
+    assert_same_bits(torch.compile(step, dynamic=True)(new, caches), step(new, copy))
+    assert_same_bits(caches, copy)
+
+
+@pytest.mark.parametrize("size", [20, 32])
+def test_a_cache_row_that_does_not_exist_is_neither_read_nor_written(size):
+    new, caches = randn(2, 1, 1, 16), randn(2, 3, size, 1, 16)
+    before, options = caches.clone(), {"cache_seqlens": 4, "cache_batch_idx": ints([-1, 5])}
+    assert not compat.flash_attn_with_kvcache(new, *caches, new, new, **options).any()
+    assert_same_bits(caches, before)
+
+
+def test_a_refused_call_writes_nothing():
+    new, caches = randn(1, 1, 1, 16), torch.zeros(2, 1, 16, 1, 16, device=DEVICE)
+    with pytest.raises(ValueError, match="num_splits"):
+        compat.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=0, num_splits=-1)
+    assert not caches.any()
+
+
+@pytest.mark.parametrize("leftpad", [None, [1]])
+def test_a_cache_has_no_backward_pass_and_no_autocast(leftpad):
+    new, caches = randn(1, 2, 1, 16).requires_grad_(), randn(2, 1, 16, 1, 16)
+    options = {"cache_seqlens": 3, "cache_leftpad": leftpad and ints(leftpad)}
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        out = compat.flash_attn_with_kvcache(new, *caches, new, new, **options)
+    assert out.dtype == torch.float32
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
+
+
+def test_the_longest_length_may_be_a_tensor():
+    x, cu = randn(7, 1, 16), ints([0, 5, 7])
+    got, want = (compat.flash_attn_varlen_func(x, x, x, cu, cu, n, n) for n in (cu.diff().max(), 5))
+    assert_same_bits(got, want)
 
 
 X = torch.zeros(1, 16, 1, 16, device=DEVICE)

@@ -169,6 +169,8 @@ TND = {"input_layout": "TND", "actual_seq_kvlen": [2, 5]}
         ("head_num", 3, {}),
         ("head_num", 3, TND),
         ("sparse_mode", 5, {}),
+        ("pre_tockens", None, {}),
+        ("next_tockens", 2.5, {}),
         ("prefix", [1], {}),
         ("padding_mask", TRIANGLE, {}),
         ("dropout_mask", TRIANGLE, {}),

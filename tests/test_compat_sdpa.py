@@ -79,6 +79,17 @@ def test_causal_bias_objects(bias, diagonal):
     assert_close(scaled_dot_product_attention(*inputs, bias(3, 6)), pytorch(*inputs, mask))
 
 
+def test_a_lower_right_bias_of_other_lengths_is_refused():
+    with pytest.raises(ValueError, match="CausalBias of 3 queries and 7 keys"):
+        scaled_dot_product_attention(*qkv(5, 9, 16), causal_lower_right(3, 7))
+
+
+def test_a_tensor_with_no_axes_stands_for_a_number():
+    inputs = qkv(3, 6, 16, dtype=torch.float32)
+    options = {"scale": torch.tensor(0.25), "dropout_p": torch.tensor(0.0)}
+    assert_close(scaled_dot_product_attention(*inputs, **options), pytorch(*inputs, **options))
+
+
 def test_dropout_drops_and_rescales():
     q, v = torch.zeros(32, 32, device=DEVICE), torch.eye(32, device=DEVICE)
     weights = scaled_dot_product_attention(q, q, v, None, 0.5) * 32

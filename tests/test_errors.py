@@ -94,6 +94,7 @@ def test_shared_arguments(no_launch, op, changes, error, words):
 @pytest.mark.parametrize(
     ("op", "changes", "error", "words"),
     [
+        (flash_attention, {"scale": 10**400}, ValueError, "scale is too large"),
         (flash_attention, {"softcap": 0}, ValueError, "softcap is 0.*None"),
         (flash_attention, {"softcap": -1.0}, ValueError, "softcap is -1.0.*None"),
         (

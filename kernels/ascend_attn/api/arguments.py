@@ -41,7 +41,15 @@ def _int64(name: str, value: Any) -> Any:
 def number(name: str, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
         raise refuse(name, value, "a number or None")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
+
+
+def on_host(value: Any) -> Any:
+    """The number in a tensor with no axes, which other libraries take in place of a number."""
+    return value.item() if isinstance(value, Tensor) and value.dim() == 0 else value
 
 
 def typed(name: str, value: Any, kind: type) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import check_tensors, is_integer, number, refuse
+from ascend_attn.api.arguments import check_tensors, is_integer, number, on_host, refuse
 
 WindowSize = tuple[int, int]
 
@@ -23,7 +23,7 @@ def score_options(
     if not is_pair or not all(is_integer(side) for side in window_size):
         raise refuse("window_size", window_size, "(left, right), each an integer, -1 for no bound")
     return {
-        "scale": softmax_scale,
+        "scale": on_host(softmax_scale),
         "causal": causal,
         "window": tuple(None if side < 0 else side for side in window_size),
         "softcap": None if number("softcap", softcap) <= 0 else softcap,
@@ -107,7 +107,8 @@ def flash_attn_varlen_func(
     check_tensors(2, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is None:
-        options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, dropout_p=dropout_p)
+        options.update(max_seqlen_q=on_host(max_seqlen_q), max_seqlen_k=on_host(max_seqlen_k))
+        options.update(dropout_p=dropout_p)
         out, lse = ascend_attn.flash_attention_varlen(
             q, k, v, cu_seqlens_q, cu_seqlens_k, align="bottom_right", **options
         )

@@ -60,6 +60,10 @@ def npu_fusion_attention(
     _check_absent(
         "in this adapter", padding_mask=padding_mask, prefix=prefix, dropout_mask=dropout_mask
     )
+    integers = {"head_num": head_num, "pre_tockens": pre_tockens, "next_tockens": next_tockens}
+    for name, given in integers.items():
+        if not is_integer(given):
+            raise refuse(name, given, "an integer")
     if seed or offset:
         raise ValueError(
             f"seed is {seed} and offset {offset}; accepted: 0, as dropout follows torch.manual_seed"
@@ -76,7 +80,7 @@ def npu_fusion_attention(
     if input_layout == "TND":
         _check_absent("with input_layout='TND'", pse=pse)
         check_choice("softmax_layout", softmax_layout, "", "TND")
-        cu_q, cu_k = _boundaries(actual_seq_qlen, actual_seq_kvlen, len(q), len(k))
+        cu_q, cu_k = _boundaries(actual_seq_qlen, actual_seq_kvlen, q.shape[0], k.shape[0])
         out, lse = _packed(q, k, v, cu_q, cu_k, mask, band, options)
         # The shape is [T, N, 8] either way, but by default the memory is in [N, T, 8] order.
         lse = lse.T if softmax_layout else lse.reshape(lse.shape[::-1])
@@ -87,7 +91,7 @@ def npu_fusion_attention(
         check_choice("softmax_layout", softmax_layout, "")
         layout: Layout = "BHSD" if input_layout == "BNSD" else "BSHD"
         axis = layout.index("S")
-        shape = (len(q), head_num, q.shape[axis], k.shape[axis])
+        shape = (q.shape[0], head_num, q.shape[axis], k.shape[axis])
         mask = _with_pse(mask, pse, scale, shape)
         out, lse = ascend_attn.flash_attention(
             q, k, v, mask, layout=layout, **band.options(*shape[2:]), **options
@@ -130,22 +134,25 @@ def _split_heads(
     query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str
 ) -> Sequence[Tensor]:
     """The three inputs as BSND, BNSD or TND views."""
-    if not is_integer(heads):
-        raise refuse("head_num", heads, "an integer")
     inputs = [query, key, value]
-    shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
-    problem = f"query, key and value have shapes {shapes}, and head_num is {heads}"
+
+    def mismatch(rule: str) -> ValueError:
+        shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
+        return ValueError(
+            f"query, key and value have shapes {shapes}, and head_num is {heads}; {rule}"
+        )
+
     if any(x.dim() != _AXES[layout] for x in inputs):
-        raise ValueError(f"{problem}; input_layout={layout!r} needs {_AXES[layout]} axes")
+        raise mismatch(f"input_layout={layout!r} needs {_AXES[layout]} axes")
     if "N" in layout:
         if query.shape[layout.index("N")] != heads:
-            raise ValueError(f"{problem}; it must equal query's N in input_layout={layout!r}")
+            raise mismatch(f"it must equal query's N in input_layout={layout!r}")
         return inputs
     dim = query.shape[2] // max(heads, 1)
     kv_heads = key.shape[2] // max(dim, 1)
     is_whole = heads * dim == query.shape[2] and kv_heads * dim == key.shape[2]
     if not is_whole or kv_heads == 0 or value.shape[2] % kv_heads:
-        raise ValueError(f"{problem}; each H must hold a whole number of heads")
+        raise mismatch("each H must hold a whole number of heads")
     return [
         (x if layout == "BSH" else x.transpose(0, 1)).unflatten(2, (count, x.shape[2] // count))
         for x, count in zip(inputs, (heads, kv_heads, kv_heads), strict=True)
@@ -205,7 +212,7 @@ def _boundaries(ends_q: Any, ends_k: Any, len_q: int, len_k: int) -> tuple[list[
     while len(cu_q) > 2 and cu_q[-1] == cu_k[-1] == 0:
         del cu_q[-1], cu_k[-1]
     for name, cu, total in (("actual_seq_qlen", cu_q, len_q), ("actual_seq_kvlen", cu_k, len_k)):
-        if len(cu) < 2 or cu != sorted(cu) or cu[-1] > total:
+        if len(cu) < 2 or any(n < 0 for n in _lengths(cu)) or cu[-1] > total:
             raise ValueError(
                 f"{name} is {cu[1:]}; accepted: the cumulative end of each sequence, up to {total}"
             )

@@ -8,7 +8,8 @@ from torch import Tensor
 import ascend_attn
 from ascend_attn.api.arguments import check_tensors, is_integer
 from ascend_attn.compat.flash_attn import WindowSize, score_options, their_lse
-from ascend_attn.launchers.requests import PAGE_MULTIPLE
+from ascend_attn.launchers.requests import PAGE_MULTIPLE, check_splits
+from ascend_attn.ops.registry import without_backward
 
 
 def flash_attn_with_kvcache(
@@ -41,6 +42,7 @@ def flash_attn_with_kvcache(
     for name, x in per_request.items():
         if x is not None and block_table is not None:
             raise ValueError(f"{name} and block_table are both given; give only one of them")
+    check_splits(num_splits or None)
     if cache_leftpad is not None and num_splits not in (0, 1):
         raise ValueError(f"num_splits is {num_splits}; with cache_leftpad it must be 0 or 1")
     if k is not None and cache_seqlens is None:
@@ -48,7 +50,7 @@ def flash_attn_with_kvcache(
     if k is None and rotary_cos is not None:
         raise ValueError("rotary_cos is given; it applies only along with new k and v")
 
-    batch, page_size = len(q), k_cache.shape[1]
+    batch, page_size = q.shape[0], k_cache.shape[1]
     _check_indices(batch, 1, **per_request)
     _check_indices(batch, 2, block_table=block_table)
     if block_table is None and cache_batch_idx is None:
@@ -75,13 +77,17 @@ def flash_attn_with_kvcache(
         lengths = lengths + k.shape[1]
 
     if cache_batch_idx is not None and (cache_leftpad is not None or page_size % PAGE_MULTIPLE):
-        k_cache, v_cache, table = k_cache[cache_batch_idx], v_cache[cache_batch_idx], None
+        exists, rows = _within(cache_batch_idx, k_cache.shape[0])
+        k_cache, v_cache, table, lengths = k_cache[rows], v_cache[rows], None, lengths * exists
     if cache_leftpad is None:
         out, lse = ascend_attn.paged_attention(
             q, k_cache, v_cache, lengths, table, num_splits=num_splits or None, **options
         )
     else:
-        out, lse = _left_padded(q, k_cache, v_cache, lengths, cache_leftpad, options)
+        # As `paged_attention`, with no autocast and no gradients: k and v would get none.
+        with torch.autocast(q.device.type, enabled=False):
+            result = _left_padded(q, k_cache, v_cache, lengths, cache_leftpad, options)
+        out, lse = (without_backward(x, "flash_attn_with_kvcache") for x in result)
     return (out, their_lse(lse)) if return_softmax_lse else out
 
 
@@ -104,7 +110,7 @@ def _check_indices(batch: int, axes: int, **tensors: Tensor | None) -> None:
         _check_shapes(axes, **{name: x})
         if x.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} has dtype {x.dtype}; accepted: int32 or int64")
-        if len(x) != batch:
+        if x.shape[0] != batch:
             raise ValueError(f"{name} has {len(x)} rows; it needs one for each of q's {batch}")
 
 
@@ -121,21 +127,27 @@ def _positions(first: Tensor, count: int) -> Tensor:
     return first[:, None] + torch.arange(count, device=first.device)
 
 
+def _within(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Which indices are below `size`, and the indices with 0 for the rest."""
+    # Inductor 2.13 fails on a `clamp` of indices that it can compute.
+    valid = (index >= 0) & (index < size)
+    return valid, index * valid
+
+
 def _slots(positions: Tensor, table: Tensor | None, page_size: int, capacity: int) -> Tensor:
     """Where each new token goes, or -1 if its request has no room, which spares the next one's."""
-    inside = positions.clamp(0, capacity - 1)
+    fits, inside = _within(positions, capacity)
     if table is None:
-        pages = torch.arange(len(positions), device=positions.device)[:, None]
+        pages = torch.arange(positions.shape[0], device=positions.device)[:, None]
     else:
         pages = table.gather(1, inside // page_size).long()
-    return torch.where(inside == positions, pages * page_size + inside % page_size, -1)
+    return torch.where(fits, pages * page_size + inside % page_size, -1)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     half = cos.shape[1]
-    cos, sin = (
-        table[positions.clamp(0, len(table) - 1)][:, :, None].float() for table in (cos, sin)
-    )
+    _, rows = _within(positions, cos.shape[0])
+    cos, sin = (table[rows][:, :, None].float() for table in (cos, sin))
     axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
     a, b = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
     turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import check_tensors, typed
+from ascend_attn.api.arguments import check_tensors, on_host, typed
 
 _NAME = "scaled_dot_product_attention"
 
@@ -103,20 +103,24 @@ def _attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
+    scale, dropout_p = on_host(scale), on_host(dropout_p)
     options: dict[str, Any] = {"causal": typed("is_causal", is_causal, bool), "scale": scale}
     if dropout_p != 0:
         if int8:
             raise ValueError(f"dropout_p is {dropout_p}; int8 attention accepts only 0")
         options["dropout_p"] = dropout_p
+    check_tensors(3, query=query, key=key, value=value, attn_mask=mask)
+    outer = _outer_axes(query, key, value, typed("enable_gqa", enable_gqa, bool))
     # torch.nn.attention.bias.CausalBias holds no data. Importing it would load torch._dynamo.
     if type(mask).__name__ == "CausalBias":
-        options.update(causal=True, align=_causal_bias_align(mask, is_causal))
+        align = _causal_bias_align(mask, is_causal, query.shape[-2], key.shape[-2])
+        options.update(causal=True, align=align)
         mask = None
-    check_tensors(3, query=query, key=key, value=value, attn_mask=mask)
 
-    outer = _outer_axes(query, key, value, typed("enable_gqa", enable_gqa, bool))
     *batch, heads = outer or (1,)
-    kv_heads = math.lcm(_heads(key), _heads(value))
+    kv_heads = _heads(value) if _heads(key) == 1 else _heads(key)
+    if _heads(value) != 1 and _heads(value) != kv_heads:
+        kv_heads = heads
     q = _four_axes(query, batch, heads)
     k, v = _four_axes(key, batch, kv_heads), _four_axes(value, batch, kv_heads)
     if mask is not None:
@@ -132,10 +136,18 @@ def _attend(
     return out if len(outer) == 2 else out.view(*outer, *out.shape[2:])
 
 
-def _causal_bias_align(bias: Any, is_causal: bool) -> str:
+def _causal_bias_align(bias: Any, is_causal: bool, len_q: int, len_k: int) -> str:
     if is_causal:
         raise ValueError("attn_mask is a CausalBias and is_causal is True; give only one of them")
-    return "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
+    # As in PyTorch, a square or upper-left one means `is_causal`, whatever its size.
+    if bias.variant.name != "LOWER_RIGHT" or bias.seq_len_q == bias.seq_len_kv:
+        return "top_left"
+    if (bias.seq_len_q, bias.seq_len_kv) != (len_q, len_k):
+        raise ValueError(
+            f"attn_mask is a CausalBias of {bias.seq_len_q} queries and {bias.seq_len_kv} keys; "
+            f"the call has {len_q} and {len_k}"
+        )
+    return "bottom_right"
 
 
 def _heads(x: Tensor) -> int:

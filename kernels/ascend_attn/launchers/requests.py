@@ -49,6 +49,13 @@ class Requests(NamedTuple):
         return like.new_empty((*self.rows, self.cache.dim_v)), lse.mT
 
 
+def check_splits(num_splits: int | None) -> None:
+    if num_splits is not None and not 1 <= num_splits <= MOST_SPLITS:
+        raise ValueError(
+            f"num_splits is {num_splits}; accepted: 1 to {MOST_SPLITS}, or None to have it chosen"
+        )
+
+
 def _check_requests(
     name: str,
     q: Tensor,
@@ -95,10 +102,7 @@ def _check_requests(
     longest = (capacity, q.shape[1])
     if any(exceeds(n, MOST_TOKENS) for n in longest):
         raise ValueError(f"a request has room for {longest} keys and queries; accepted: up to 2^27")
-    if num_splits is not None and not 1 <= num_splits <= MOST_SPLITS:
-        raise ValueError(
-            f"num_splits is {num_splits}; accepted: 1 to {MOST_SPLITS}, or None to have it chosen"
-        )
+    check_splits(num_splits)
 
     keys = Keys(q.shape[0], cache.heads, capacity, cache.dim, cache.dim_v, q.dtype, q.device)
     problem = check_problem(

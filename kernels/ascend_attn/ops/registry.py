@@ -106,6 +106,22 @@ _no_backward = define(
 )
 
 
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, name: str) -> Tensor:
+        ctx.function = name
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _no_backward(grad, ctx.function).expand_as(grad), None
+
+
+def without_backward(x: Tensor, name: str) -> Any:
+    """`x`, but a backward pass through it is an error that names the function `name`."""
+    return _WithoutBackward.apply(x, name) if x.requires_grad else x
+
+
 def refuse_gradients(op: Any) -> None:
     """Make a backward pass through `op` an error that names it."""
 

@@ -137,8 +137,23 @@ def test_after_warmup_no_length_compiles_anything(op, rows):
     with Counting().active() as npu:
         ascend_attn.warmup(op, *inputs(9, 9), mask(9, 9), causal=True)
         warm = len(npu.compiled)
-        for length in (2, 127, 128, 255, 256, 1000, 2048, 5000):
-            op(*inputs(length, length), mask(length, length), causal=True)
+        for length in (1, 2, 127, 128, 255, 256, 1000, 2048, 5000):
+            for len_q in (1, 5, length):
+                op(*inputs(len_q, length), mask(len_q, length), causal=True)
+    assert len(npu.compiled) == warm
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_warmup_takes_keywords_and_keeps_the_alignment_of_views(start):
+    def views(length):
+        tensors = (x[..., start : start + 64] for x in inputs(length, length, 68))
+        return dict(zip("qkv", tensors, strict=True))
+
+    with Counting().active() as npu:
+        ascend_attn.warmup(flash_attention, **views(9))
+        warm = len(npu.compiled)
+        for length in (200, 300, 3000):
+            flash_attention(**views(length))
     assert len(npu.compiled) == warm
 
 
@@ -166,9 +181,10 @@ def test_the_real_compilers_overflow_steps_down_to_what_fits():
     assert npu.launches[0].arguments["BLOCK_M"] == 128
 
 
-def test_an_option_of_another_release_is_dropped():
-    table = flash_table(Config(128, 128, options=(("no_such_option", 1),)))
-    with Counting().active(table) as npu, pytest.warns(ConfigWarning, match="no_such_option"):
+@pytest.mark.parametrize("name", ["no_such_option", "scale"])
+def test_an_option_that_the_compiler_lacks_is_dropped(name):
+    table = flash_table(Config(128, 128, options=((name, 1),)))
+    with Counting().active(table) as npu, pytest.warns(ConfigWarning, match=name):
         flash_attention(*inputs())
     assert len(npu.launches) == 1
 

@@ -1,23 +1,48 @@
 """Compiling ahead of the first real call."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ascend_attn import devices
-from ascend_attn.api.arguments import check_tensors, refuse
+from ascend_attn.api.arguments import refuse
 from ascend_attn.api.flash import flash_attention
 from ascend_attn.api.int8 import int8_attention
 from ascend_attn.launchers.flash import FLASH
-from ascend_attn.launchers.masks import compact
+from ascend_attn.launchers.masks import compact, mask_form
+from ascend_attn.launchers.strides import live_strides, with_dense_rows
 
 
 def _resized(x: Tensor, axis: int, size: int) -> Tensor:
-    shape = list(x.shape)
-    shape[axis] = size
-    return x.new_ones(shape)
+    """Ones, which are as well or as badly aligned as `x`, since kernels are compiled for that."""
+    x = with_dense_rows(x)
+    *outer, dim = (size if index == axis else n for index, n in enumerate(x.shape))
+    width = dim + (dim % 8 == 0 and any(stride % 8 for stride in live_strides(x)[:-1]))
+    skipped = x.data_ptr() % 16 // x.element_size()
+    return x.new_ones(skipped + math.prod(outer) * width)[skipped:].view(*outer, width)[..., :dim]
+
+
+def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Calls like the one with these keywords, which reach the kernels of every length."""
+    axis, mask = 1 if given.get("layout") == "BSHD" else 2, given.get("attn_mask")
+    # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
+    lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1]})
+    sizes = [(2, len_k) for len_k in lengths]
+    if (
+        mask_form(mask) == "dense"
+    ):  # With one query it is a key mask, and with one key a query mask.
+        sizes += [(2, 1), *((1, len_k) for len_k in lengths)]
+    for len_q, len_k in sizes:
+        call = given | {name: _resized(given[name], axis, len_k) for name in "kv"}
+        call["q"] = _resized(given["q"], axis, len_q)
+        if mask is not None:
+            batch, heads, queries, keys = compact(mask).shape
+            shape = batch, heads, min(queries, len_q), len_k if keys > 1 else 1
+            call["attn_mask"] = mask.new_ones(shape)
+        yield call
 
 
 def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
@@ -29,22 +54,13 @@ def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     """
     if not callable(function):
         raise refuse("function", function, "a function such as ascend_attn.flash_attention")
-    if not args:
+    tensors = [x for x in (*args, *options.values()) if isinstance(x, Tensor)]
+    if not tensors:
         raise TypeError("warmup needs the tensors of an example call after the function")
-    check_tensors(1, args=args[0])
     function(*args, **options)
     if function in (flash_attention, int8_attention):
         given = dict(zip(("q", "k", "v", "attn_mask"), args, strict=False)) | options
-        axis = 1 if options.get("layout") == "BSHD" else 2
-        # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
-        lengths = {max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1]}
-        for length in sorted(lengths):
-            call = given | {name: _resized(given[name], axis, length) for name in "kv"}
-            call["q"] = _resized(given["q"], axis, 2)
-            if (mask := given.get("attn_mask")) is not None:
-                batch, heads, queries, keys = compact(mask).shape
-                shape = batch, heads, min(queries, 2), length if keys > 1 else 1
-                call["attn_mask"] = mask.new_ones(shape)
-            with torch.no_grad():
+        with torch.no_grad():
+            for call in _other_lengths(given):
                 function(**call)
-    devices.of(args[0].device).synchronize()
+    devices.of(tensors[0].device).synchronize()

@@ -80,6 +80,8 @@ class Device(ABC):
         self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]
     ) -> Run:
         """Triton caches a success. This caches a failure, which would recur at each new length."""
+        if taken := sorted(options.keys() & set(kernel.arg_names)):
+            raise CompileError(f"{taken} are arguments of the kernel, not options of the compiler")
         variant = tuple(
             arg if name.isupper() else getattr(arg, "dtype", arg is None)
             for name, arg in zip(kernel.arg_names, args, strict=True)

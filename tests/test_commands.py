@@ -61,6 +61,15 @@ def test_demo_on_a_file(tmp_path, capsys):
     assert len(errors(said)) == 1
 
 
+def test_demo_on_heads_too_wide_for_int8_and_values_too_large_for_fp16(tmp_path, capsys):
+    path = tmp_path / "qkv.safetensors"
+    save_file({name: torch.randn(1, 1, 5, 512) * 1e5 ** (name == "v") for name in "qkv"}, path)
+    assert cli.main(["demo", str(path)]) == 0
+    assert [len(row) for row in errors(capsys.readouterr().out)] == [2]
+    assert cli.main(["demo", str(path), "--dtype", "fp16"]) == 2
+    assert "not finite in torch.float16" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("tensors", "words"),
     [

@@ -175,9 +175,27 @@ def test_the_command_fails_on_a_config_that_overflows(tmp_path, capsys):
 
 
 def test_the_command_never_passes_a_fallback_off_as_the_config(tmp_path, capsys):
-    config = Config(128, 512, options=(("multibufer", True),))
-    assert check_file(tmp_path / "typo.json", config, "--target", "Ascend910B3") == 1
-    assert "multibufer" in capsys.readouterr().err
+    path, typo = tmp_path / "typo.json", Config(128, 512, options=(("multibufer", True),))
+    good = entry_for("ascend", CAUSAL, Config(128, 256))
+    store.write(path, [entry_for("ascend", CAUSAL._replace(mask="none"), typo), good])
+    flags = "--target", "Ascend910B3", "--json"
+    assert cli.main(["compile-check", "--configs", str(path), *flags]) == 1
+    said = capsys.readouterr()
+    assert "multibufer" in said.err
+    assert [row["mask"] for row in json.loads(said.out)] == ["causal"]
+
+
+def test_the_command_gives_the_compilers_reason_for_refusing_a_value(tmp_path, capsys):
+    config = Config(128, 256, options=(("tile_mix_vector_loop", "abc"),))
+    assert check_file(tmp_path / "value.json", config, "--target", "Ascend910B3") == 1
+    assert "'abc'" in capsys.readouterr().err
+
+
+def test_the_command_names_the_variable_that_turns_compiling_off(monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    compiler.compiler_path.cache_clear()
+    assert cli.main(["compile-check", "--op", "softmax"]) == 2
+    assert "TRITON_INTERPRET" in capsys.readouterr().err
 
 
 def test_a_crash_of_the_compiler_is_tried_again_and_never_cached(tmp_path, monkeypatch):

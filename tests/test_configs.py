@@ -11,6 +11,7 @@ import torch
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.devices.cuda import cuda_target
 from ascend_attn.launchers.flash import FLASH
+from ascend_attn.toolchain.parts import PARTS
 from ascend_attn.tuning import lookup, store
 from ascend_attn.tuning.config import TUNABLES, Config, ShapeClass
 from ascend_attn.tuning.store import ConfigError
@@ -75,6 +76,12 @@ def test_no_shipped_ascend_config_claims_a_measurement():
     )
 
 
+def test_every_part_can_be_named_in_a_file(tmp_path):
+    names = [*PARTS, "Ascend910B2C", "Ascend910B4-1", "Ascend950PR_9599", "sm_120"]
+    store.write(tmp_path / "all.json", [entry_for(name, CAUSAL, TUNED) for name in names])
+    assert [entry.device for entry in store.read(tmp_path / "all.json")] == names
+
+
 def test_buckets():
     classes = [
         FLASH.shape(torch.float16, d, "none", n) for d, n in ((64, 255), (65, 256), (512, 2048))
@@ -110,6 +117,9 @@ def test_a_byte_order_mark_or_crlf_changes_nothing(tmp_path, encoding):
         ('"int8_attention"', '"int8"', 'entry 2: "op" is "int8"'),
         ('"causal"]', '"casual"]', 'entry 1: "mask" is'),
         ('"cuda"', '"H100"', 'entry 2: "device" is "H100"'),
+        ('"cuda"', '"Ascend910B"', '"device" is "Ascend910B"'),
+        ('"cuda"', '"Ascend 910B3"', '"device" is "Ascend 910B3"'),
+        ('"cuda"', '"sm_9O"', '"device" is "sm_9O"'),
         ('"multibuffer"', '"BLOCK_M"', 'entry 1: "options" has "BLOCK_M"'),
         (": false}", ": [1]}", 'entry 1: "options" is'),
     ],

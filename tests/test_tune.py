@@ -78,6 +78,16 @@ def test_only_checked_candidates_are_timed_and_a_run_resumes(tmp_path, monkeypat
     assert before.calls + after.calls == whole.calls
 
 
+def test_a_winner_has_to_pass_on_what_else_it_is_saved_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
+    tuner = Search(None, Scripted(), Journal("run"), print)
+    scores = {Config(128, 128): 1.0, Config(64, 64): 2.0}
+    others = [dataclasses.replace(CALL, dtype="fp32")]
+    assert tuner.best(scores, []) == Config(128, 128)
+    assert tuner.best(scores, others) == Config(64, 64)
+    assert tuner.best({Config(128, 128): 1.0}, others) is None
+
+
 @pytest.mark.parametrize("spoil", [lambda out: out * 1.1, lambda out: out * torch.nan])
 def test_a_wrong_output_is_dropped(monkeypatch, spoil):
     trial = Trial(CALL, Config(64, 64))
@@ -132,6 +142,11 @@ def test_tuning_on_a_device_saves_a_measured_winner(tmp_path):
         ("--shape 1,2,300,64 --mask casual", "--mask is casual; accepted: none, causal"),
         ("--shape 1,2,300,64 --tokens 5", "--tokens goes with --model"),
         ("--all --also fp8", "--also is fp8"),
+        pytest.param(
+            "--shape 1,2,300,64 --mask none --op flash_attention flash_attention_dropout",
+            "no shape class of flash_attention_dropout to tune. It has mask ['dense']",
+            marks=pytest.mark.ascend,
+        ),
     ],
 )
 def test_bad_flags(flags, words, capsys):

@@ -53,6 +53,14 @@ class Search:
         for workload in work:
             yield workload, self._measured(workload)
 
+    def best(self, scores: Scores, others: Sequence[Workload]) -> Config | None:
+        """The fastest config that also passes on `others`, which are checked and not timed."""
+        check = trials.verify if self._part is None else trials.model
+        for config in sorted(scores, key=scores.__getitem__):
+            if all(self._step(check, [Trial(w, config, self._part)]) for w in others):
+                return config
+        return None
+
     def _step(
         self, function: Callable[[Trial], Any], todo: Iterable[Trial], alone: bool = False
     ) -> dict[Config, Any]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from ascend_attn import workloads
 from ascend_attn.cli.common import UsageError, progress, table
 from ascend_attn.devices.ascend import ascend_target
-from ascend_attn.launchers.plan import NoConfigError
 from ascend_attn.toolchain import check
 from ascend_attn.toolchain.parts import CHECKED_PARTS, PARTS
 from ascend_attn.tuning import lookup, store
@@ -56,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     configs = lookup.Table([*(entries or ()), *lookup.shipped().entries], fallback=False)
     suites = [workloads.suites()[op] for op in arguments.op or workloads.suites()]
     launches = []
+    refused: list[str] = []
     for name in dict.fromkeys(arguments.target or CHECKED_PARTS):
         part = PARTS[name]
         target = ascend_target(name, part.cube_cores, part.vector_cores)
@@ -66,12 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
             if entries is None or any(entry.matches(target, shape) for entry in entries)
         ]
         progress(f"{name}: recording the launches of {len(shapes)} shape classes")
-        try:
-            launches += check.variant_launches(part, shapes, configs)
-        except NoConfigError as error:  # Triton refused an option before compiling.
-            progress(f"FAILED {error}")
-            return 1
-    if not launches:
+        launches += check.variant_launches(part, shapes, configs, refused)
+    if not launches and not refused:
         raise UsageError(f"no entry of {arguments.configs} is for these targets and ops")
 
     def show(done: int, total: int) -> None:
@@ -83,10 +79,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(rows, indent=1))
     else:
         print(table(list(_COLUMNS.values()), [[row[key] for key in _COLUMNS] for row in rows]))
-    failed = [row for row in rows if row["faults"]]
-    for row in failed:
-        progress(
-            f"FAILED {row['target']} {row['kernel']} ({row['call']}): {'; '.join(row['faults'])}"
-        )
-    progress(f"{len(rows)} launches checked, {len(failed)} failed. Compiled only: nothing was run.")
+    failed = refused + [
+        f"{row['target']} {row['kernel']} ({row['call']}): {'; '.join(row['faults'])}"
+        for row in rows
+        if row["faults"]
+    ]
+    for failure in failed:
+        progress(f"FAILED {failure}")
+    count = len(rows) + len(refused)
+    progress(f"{count} launches checked, {len(failed)} failed. Compiled only: nothing was run.")
     return 1 if failed else 0

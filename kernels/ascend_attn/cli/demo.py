@@ -2,13 +2,16 @@
 
 import argparse
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 import ascend_attn
 from ascend_attn import activations, devices, reference
 from ascend_attn.activations import Layer
+from ascend_attn.api.arguments import PV
 from ascend_attn.cli.common import UsageError, positive, progress, table
+from ascend_attn.launchers.checks import LARGEST_INT8_DIM
 from ascend_attn.timing import device_name
 from ascend_attn.tuning.config import DTYPES
 
@@ -33,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--layers",
         type=positive,
         default=5,
-        help="how many of a model's layers, evenly spaced (default: 5)",
+        help="how many layers or sets of tensors, evenly spaced (default: 5)",
     )
     add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
     add("--causal", action="store_true", help="for a file")
@@ -42,10 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
     try:
         if source == "builtin":
-            return activations.synthetic(arguments.tokens)
-        if source.endswith(".safetensors"):
-            return activations.from_file(Path(source), arguments.causal)
-        layers = activations.from_model(source, arguments.tokens)
+            layers = activations.synthetic(arguments.tokens)
+        elif source.endswith(".safetensors"):
+            layers = activations.from_file(Path(source), arguments.causal)
+        else:
+            layers = activations.from_model(source, arguments.tokens)
     except ImportError as error:
         raise UsageError(f"{source} needs the `models` extra ({error})") from None
     except Exception as error:
@@ -57,18 +61,19 @@ def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
 def _row(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[str]:
     progress(f"running {layer.name}")
     call = layer.arguments(device, dtype)
+    if not all(call[name].isfinite().all() for name in "qkv"):
+        raise UsageError(f"{layer.name} has values that are not finite in {dtype}")
     try:
-        outputs = [
-            ascend_attn.flash_attention(**call),
-            ascend_attn.int8_attention(**call),
-            ascend_attn.int8_attention(**call, pv="float"),
-        ]
+        outputs = [ascend_attn.flash_attention(**call)]
+        if max(layer.q.shape[-1], layer.v.shape[-1]) <= LARGEST_INT8_DIM:
+            outputs += [ascend_attn.int8_attention(**call, pv=pv) for pv in get_args(PV)]
     except (TypeError, ValueError) as error:
         raise UsageError(f"{layer.name}: {error}") from None
     exact, _ = reference.attention(**call)
     outputs.insert(0, reference.attention(**call, dtype=dtype)[0])
     shape = "x".join(map(str, layer.q.shape)) + " causal" * layer.causal
-    return [layer.name, shape, *(f"{reference.relative_error(x, exact):.2%}" for x in outputs)]
+    errors = [f"{reference.relative_error(x, exact):.2%}" for x in outputs]
+    return [layer.name, shape, *errors, *["head too wide"] * (4 - len(errors))]
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,9 +1,11 @@
 """Search for the fastest configs, and save them."""
 
 import argparse
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from ascend_attn import devices, workloads
 from ascend_attn.autotune.search import Journal, Search
@@ -35,7 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of {', '.join(workloads.suites())}",
     )
     add("--dtype", nargs="+", choices=DTYPES, help="default: bf16, or all with --all")
-    add("--mask", nargs="+", help="mask kinds (default: none and causal, or all with --all)")
+    add(
+        "--mask",
+        nargs="+",
+        help="mask kinds (default: the lightest and causal, or all with --all)",
+    )
     add("--head-dim", nargs="+", type=positive, help="with --all: only these head size buckets")
     add("--length", nargs="+", help="with --all: only these length buckets")
     add(
@@ -62,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="VALUE",
-        help="further dtypes, masks or lengths that the winners serve",
+        help="further dtypes, masks or lengths that the winners must serve too",
     )
     add(
         "--timeout",
@@ -116,13 +122,11 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 def _workloads(arguments: argparse.Namespace) -> Iterator[Workload]:
     wanted = {key: getattr(arguments, key) for key in ShapeClass._fields}
     sizes = _model_sizes(arguments) if arguments.model else arguments.shape
-    if sizes:
-        wanted |= {
-            "dtype": arguments.dtype or ["bf16"],
-            "mask": arguments.mask or ["none", "causal"],
-        }
     for op in arguments.op:
         suite = workloads.suites()[op]
+        if sizes:
+            lightest = ["none", "causal", suite.tunable.masks[0]]
+            wanted |= {"dtype": arguments.dtype or ["bf16"], "mask": arguments.mask or lightest}
         for given in sizes or ():
             if given.dim > suite.tunable.head_dims[-1]:
                 raise UsageError(
@@ -137,11 +141,16 @@ def _workloads(arguments: argparse.Namespace) -> Iterator[Workload]:
                 yield from own[-1:]
 
 
-def _selectors(shape: ShapeClass, also: list[str]) -> dict[str, tuple[object, ...]]:
+def _selectors(shape: ShapeClass, also: list[str]) -> dict[str, tuple[Any, ...]]:
     return {
         key: tuple(value for value in values if value == getattr(shape, key) or value in also)
         for key, values in shape.tunable.axes.items()
     }
+
+
+def _also_served(shape: ShapeClass, selectors: dict[str, tuple[Any, ...]]) -> list[Workload]:
+    shapes = itertools.starmap(ShapeClass, itertools.product(*selectors.values()))
+    return [workloads.suites()[shape.op].workload(other) for other in shapes if other != shape]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -161,26 +170,29 @@ def run(arguments: argparse.Namespace) -> int:
     output = arguments.output or lookup.user_file()
     store.check_writable(output)
     work = list(_workloads(arguments))
-    if not work:
-        raise UsageError("these flags leave no shape class of these ops to tune")
+    for op in arguments.op:
+        if not any(workload.shape.op == op for workload in work):
+            axes = workloads.suites()[op].tunable.axes
+            has = "; ".join(f"{key} {list(axes[key])}" for key in ("mask", "head_dim", "length"))
+            raise UsageError(f"these flags leave no shape class of {op} to tune. It has {has}")
 
-    journal = Journal((where, work))
+    journal = Journal((where, work, arguments.timeout))
     if arguments.restart:
         journal.discard()
     resumed = f", resuming after {len(journal.outcomes)} trials" if journal.outcomes else ""
     progress(f"tuning {len(work)} shape classes, {source} for {where}{resumed}")
     failures = 0
     with Workers(arguments.jobs, arguments.timeout) as workers:
-        for workload, scores in Search(part, workers, journal, progress).run(work):
-            if not scores:
+        search = Search(part, workers, journal, progress)
+        for workload, scores in search.run(work):
+            selectors = _selectors(workload.shape, arguments.also)
+            best = search.best(scores, _also_served(workload.shape, selectors))
+            if best is None:
                 failures += 1
                 print(f"{workload}: no candidate passed, so nothing is saved for it", flush=True)
                 continue
-            best = min(scores, key=scores.__getitem__)
             note = f"{scores[best] * 1e6:.0f} us on {where}: {str(workload).partition(' ')[2]}"
-            store.save(
-                output, Entry(name, _selectors(workload.shape, arguments.also), best, source, note)
-            )
+            store.save(output, Entry(name, selectors, best, source, note))
             print(f"{workload}: {best}, {scores[best] * 1e6:.1f} us {source}", flush=True)
     journal.discard()
     print(f"saved {len(work) - failures} configs in {output}")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ascend_attn import workloads
+from ascend_attn.launchers.plan import NoConfigError
 from ascend_attn.toolchain.compiler import Report, compile_source, compiler_path, source_key
 from ascend_attn.toolchain.parts import Part
 from ascend_attn.toolchain.standin import Launch, StandInNpu
@@ -107,15 +108,28 @@ def compile_launches(
 
 
 def variant_launches(
-    part: Part, shapes: Iterable[ShapeClass], table: lookup.Table | None = None
+    part: Part,
+    shapes: Iterable[ShapeClass],
+    table: lookup.Table | None = None,
+    refused: list[str] | None = None,
 ) -> list[tuple[Launch, Workload]]:
-    """Every kind of launch that takes its config from one of `shapes`."""
+    """Every kind of launch that takes its config from one of `shapes`.
+
+    A config that Triton refuses before it compiles is an error, or else is added to `refused`.
+    """
     compiler_path()
     npu = StandInNpu(part)
     found: dict[tuple[ShapeClass, int], tuple[Launch, Workload]] = {}
     for shape in shapes:
         for workload in workloads.suites()[shape.op].variants(shape):
-            for launch in record(npu, workload, table):
+            try:
+                launches = record(npu, workload, table)
+            except NoConfigError as error:
+                if refused is None:
+                    raise
+                refused.append(str(error))
+                break
+            for launch in launches:
                 if launch.shape == shape:
                     found.setdefault((shape, id(launch.source)), (launch, workload))
     return list(found.values())

@@ -65,6 +65,8 @@ def compiler_path() -> Path:
     advice = "install the `cpu` extra on Linux with Python 3.10 or 3.11"
     if not FOR_ASCEND:
         raise ToolchainError(f"the installed Triton is not Triton-Ascend; {advice}")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        raise ToolchainError("TRITON_INTERPRET=1 keeps Triton from compiling; unset it")
     if (release := importlib.metadata.version("triton-ascend")) != "3.2.0":
         raise ToolchainError(
             f"the offline checks are written for Triton-Ascend 3.2.0, not {release}; run them in "
@@ -145,7 +147,8 @@ def _failure(log: str, status: int) -> Report:
         error = f"{buffer} overflow: needs {int(needed) // 8} bytes of {int(size) // 8}"
         return Report(error, int(needed) // 8 if buffer == "ub" else None)
     errors = [line for line in log.splitlines() if "error" in line.lower() and "hivmc" not in line]
-    return Report(errors[0][-300:] if errors else f"bishengir-compile ended with status {status}")
+    ended = f"bishengir-compile ended with status {status}: {' '.join(log.split())[:300]}"
+    return Report(errors[0][-300:] if errors else ended.removesuffix(": "))
 
 
 def _compile(source: Source) -> Report:

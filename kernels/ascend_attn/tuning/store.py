@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _KEYS = (
     "source",
     "note",
 )
+# Parts yet to come pass. "Ascend910B" does not: it is a series, and would match no device.
+_DEVICE = re.compile(r"ascend|cuda|cpu|sm_\d+|Ascend\d{3}(?![A-Z]$)[\w-]+")
 
 
 class ConfigError(ValueError):
@@ -92,10 +95,7 @@ def _parse_entry(raw: Any, where: str) -> Entry:
         raise ConfigError(f'{where} has the unknown key "{key}"; accepted: {", ".join(_KEYS)}')
     device = get(
         "device",
-        lambda x: (
-            isinstance(x, str)
-            and (x in ("ascend", "cuda", "cpu") or x.startswith(("Ascend", "sm_")))
-        ),
+        lambda x: isinstance(x, str) and _DEVICE.fullmatch(x) is not None,
         '"ascend", "cuda", "cpu", or a part such as "Ascend910B3" or "sm_90"',
     )
     tunable = TUNABLES[get("op", *among(tuple(TUNABLES)))]

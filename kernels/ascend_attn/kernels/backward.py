@@ -48,6 +48,7 @@ def flash_backward_q(
     dq_ptr: tl.tensor,
     dsinks_ptr: tl.tensor,
     scaled_q_ptr: tl.tensor,
+    earlier_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     edges_ptr: tl.tensor,
@@ -106,13 +107,13 @@ def flash_backward_q(
     MASK: tl.constexpr,
     BYPASS: tl.constexpr,
     REFINE: tl.constexpr,
-    TWICE: tl.constexpr,
 ) -> None:
     """A task is BLOCK_M queries of one head.
 
     It also leaves what the other kernels need of them: their statistics, and Q as the forward pass
     scaled and rounded it. REFINE, which sinks need, sums SHARE and DELTA from the weights.
-    With TWICE it starts from the stored DELTA, so that a second launch gives dQ the refined one.
+    `earlier_ptr` is a copy of the statistics to take DELTA from, which lets a second launch give
+    dQ the refined one. Reading the buffer that it writes would idle one of Ascend's vector cores.
     """
     count = count_tasks(tasks, spans_ptr, heads)
     for slot in range(tl.program_id(0), count, tl.num_programs(0)):
@@ -142,8 +143,9 @@ def flash_backward_q(
         )
         stats = stats_of_head(stats_ptr, spans_ptr, b, q_at, h, heads, rows)
         tl.store(stats_at(stats, stats_tiles, row, BLOCK_M, SHIFT), shift)
-        if TWICE:
-            delta = tl.load(stats_at(stats, stats_tiles, row, BLOCK_M, DELTA))
+        if earlier_ptr is not None:
+            earlier = stats_of_head(earlier_ptr, spans_ptr, b, q_at, h, heads, rows)
+            delta = tl.load(stats_at(earlier, stats_tiles, row, BLOCK_M, DELTA))
 
         slope = None if slopes_ptr is None else tl.load(slopes_ptr + b * slopes_b + h)
         if seed_ptr is not None:

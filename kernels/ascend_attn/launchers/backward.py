@@ -181,7 +181,6 @@ class _Planner:
                 one=self.one,
                 LOAD=load,
                 REFINE=self.refine,
-                TWICE=self.twice,
             )
 
             def run(call: _Call, dq: Tensor, dsinks: Tensor | None) -> None:
@@ -190,6 +189,7 @@ class _Planner:
                     *(describe(call.k, call.v) if describe else (call.k, call.v)),
                     *(call.out, call.lse, call.d_out, call.d_lse, dq, dsinks),
                     call.scaled_q if self.scales_q else None,
+                    call.stats.clone() if self.twice else None,
                     call.stats,
                     *self._biases(call, config),
                     call.sinks,

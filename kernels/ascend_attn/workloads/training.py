@@ -169,7 +169,7 @@ class TrainingSuite(Suite):
             yield case(193, 63, "causal", "bottom_right", "narrow_v", "junk", dim=80)
 
     def floor(self, shape: ShapeClass) -> Floor:
-        usual = self.tunable is not DROPOUT and shape.dtype != "fp32" and shape.head_dim <= 128
+        usual = self.tunable is not DROPOUT and shape.head_dim <= 128
         overlaps = usual and (shape.mask == "window" or shape.length == "long")
         return Floor(both_vector_cores=usual, pipelined=overlaps, multibuffered=overlaps)
 

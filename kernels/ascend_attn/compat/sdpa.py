@@ -109,13 +109,14 @@ def _attend(
         if int8:
             raise ValueError(f"dropout_p is {dropout_p}; int8 attention accepts only 0")
         options["dropout_p"] = dropout_p
-    check_tensors(3, query=query, key=key, value=value, attn_mask=mask)
+    check_tensors(3, query=query, key=key, value=value)
     outer = _outer_axes(query, key, value, typed("enable_gqa", enable_gqa, bool))
     # torch.nn.attention.bias.CausalBias holds no data. Importing it would load torch._dynamo.
     if type(mask).__name__ == "CausalBias":
         align = _causal_bias_align(mask, is_causal, query.shape[-2], key.shape[-2])
         options.update(causal=True, align=align)
         mask = None
+    check_tensors(0, attn_mask=mask)
 
     *batch, heads = outer or (1,)
     kv_heads = _heads(value) if _heads(key) == 1 else _heads(key)

@@ -225,6 +225,8 @@ def test_drop_ins_compile_to_one_graph_for_every_length(attend):
         assert_same_bits(compiled(*inputs), attend(*inputs))
         compilations.add(counter.frame_count)
     assert len(compilations) == 1
+    static = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
+    assert_same_bits(static(*inputs), attend(*inputs))
 
 
 @pytest.mark.slow

@@ -61,7 +61,8 @@ class Merge(Workload):
         outs, lses = self._inputs()
         plain = self._call(merge_by_definition, outs, lses)
         exact = self._call(merge_by_definition, outs.double(), lses.double())
-        return reference.worst(map(reference.error_share, self.prepare(device)(), plain, exact))
+        results = zip(self.prepare(device)(), plain, exact, strict=True)
+        return reference.worst(reference.error_share(*result) for result in results)
 
     def small(self) -> "Merge":
         return replace(self, parts=3, rows=dict(MERGE.lengths)[self.shape.length] + 37)

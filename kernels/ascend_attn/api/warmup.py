@@ -31,9 +31,8 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
     lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1]})
     sizes = [(2, len_k) for len_k in lengths]
-    if (
-        mask_form(mask) == "dense"
-    ):  # With one query it is a key mask, and with one key a query mask.
+    if mask_form(mask) == "dense":
+        # With one query it is a key mask, and with one key a query mask.
         sizes += [(2, 1), *((1, len_k) for len_k in lengths)]
     for len_q, len_k in sizes:
         call = given | {name: _resized(given[name], axis, len_k) for name in "kv"}

@@ -54,8 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     entries = store.read(arguments.configs) if arguments.configs else None
     configs = lookup.Table([*(entries or ()), *lookup.shipped().entries], fallback=False)
     suites = [workloads.suites()[op] for op in arguments.op or workloads.suites()]
-    launches = []
-    refused: list[str] = []
+    launches, refused = [], []
     for name in dict.fromkeys(arguments.target or CHECKED_PARTS):
         part = PARTS[name]
         target = ascend_target(name, part.cube_cores, part.vector_cores)
@@ -66,7 +65,9 @@ def run(arguments: argparse.Namespace) -> int:
             if entries is None or any(entry.matches(target, shape) for entry in entries)
         ]
         progress(f"{name}: recording the launches of {len(shapes)} shape classes")
-        launches += check.variant_launches(part, shapes, configs, refused)
+        recorded, errors = check.variant_launches(part, shapes, configs)
+        launches += recorded
+        refused += errors
     if not launches and not refused:
         raise UsageError(f"no entry of {arguments.configs} is for these targets and ops")
 

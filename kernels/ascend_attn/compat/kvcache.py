@@ -8,6 +8,7 @@ from torch import Tensor
 import ascend_attn
 from ascend_attn.api.arguments import check_tensors, is_integer
 from ascend_attn.compat.flash_attn import WindowSize, score_options, their_lse
+from ascend_attn.launchers.checks import INDEX_DTYPES
 from ascend_attn.launchers.requests import PAGE_MULTIPLE, check_splits
 from ascend_attn.ops.registry import without_backward
 
@@ -108,7 +109,7 @@ def _check_indices(batch: int, axes: int, **tensors: Tensor | None) -> None:
         if x is None:
             continue
         _check_shapes(axes, **{name: x})
-        if x.dtype not in (torch.int32, torch.int64):
+        if x.dtype not in INDEX_DTYPES:
             raise TypeError(f"{name} has dtype {x.dtype}; accepted: int32 or int64")
         if x.shape[0] != batch:
             raise ValueError(f"{name} has {len(x)} rows; it needs one for each of q's {batch}")

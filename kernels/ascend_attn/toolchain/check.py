@@ -108,28 +108,24 @@ def compile_launches(
 
 
 def variant_launches(
-    part: Part,
-    shapes: Iterable[ShapeClass],
-    table: lookup.Table | None = None,
-    refused: list[str] | None = None,
-) -> list[tuple[Launch, Workload]]:
+    part: Part, shapes: Iterable[ShapeClass], table: lookup.Table | None = None
+) -> tuple[list[tuple[Launch, Workload]], list[str]]:
     """Every kind of launch that takes its config from one of `shapes`.
 
-    A config that Triton refuses before it compiles is an error, or else is added to `refused`.
+    With them comes the error of each config that Triton refused before compiling.
     """
     compiler_path()
     npu = StandInNpu(part)
     found: dict[tuple[ShapeClass, int], tuple[Launch, Workload]] = {}
+    refused = []
     for shape in shapes:
         for workload in workloads.suites()[shape.op].variants(shape):
             try:
                 launches = record(npu, workload, table)
             except NoConfigError as error:
-                if refused is None:
-                    raise
                 refused.append(str(error))
                 break
             for launch in launches:
                 if launch.shape == shape:
                     found.setdefault((shape, id(launch.source)), (launch, workload))
-    return list(found.values())
+    return list(found.values()), refused

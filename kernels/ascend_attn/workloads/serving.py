@@ -54,11 +54,8 @@ class Cached(Workload):
     def inputs(self, device: torch.device, values: bool = True) -> dict[str, Any]:
         """The keywords of `paged_attention`. For MLA, q and k end in the rotary channels."""
         batch, heads, kv_heads, len_q, len_k, dim = self.size
-        normal, dtype, is_mla = (
-            seeded_normal(device, values),
-            DTYPES[self.dtype],
-            self.op == MLA.name,
-        )
+        normal = seeded_normal(device, values)
+        dtype, is_mla = DTYPES[self.dtype], self.op == MLA.name
         width = -(-len_k // self.page) if self.page else 1
         slots = batch * width, self.page or len_k, 1 if is_mla else kv_heads
         shorter = torch.arange(batch) * (len_k // (batch + 1)) * ("uneven" in self.features)

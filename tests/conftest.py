@@ -87,6 +87,14 @@ def _backend(name):
     return strict(cuda_target(90, 6), descriptors=False) if name == "nvidia" else strict()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_inductor_cache(tmp_path_factory):
+    """Inductor's keys leave out an op's fake, so a shared cache serves other commits' graphs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _isolated(request, monkeypatch):
     """A fixed seed, poisoned outputs, the shipped configs, and bounds checks in the interpreter."""

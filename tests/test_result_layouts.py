@@ -1,0 +1,93 @@
+"""The dtype, shape and memory order of what each op returns, as released.
+
+Inductor writes these into the graphs that it caches on disk, under a key that names only the op and
+its arguments. After an upgrade that changed one, such a graph would fail or misread the result. So
+an op that needs another layout, even of an opaque result, needs another name.
+"""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+import ascend_attn.ops  # noqa: F401
+
+
+def f16(*shape):
+    return torch.empty(shape, dtype=torch.float16)
+
+
+def f32(*shape):
+    return torch.empty(shape, dtype=torch.float32)
+
+
+def i8(*shape):
+    return torch.empty(shape, dtype=torch.int8)
+
+
+def i32(*shape):
+    return torch.empty(shape, dtype=torch.int32)
+
+
+def layouts(tensors):
+    return [(x.dtype, tuple(x.shape), x.stride() if x.numel() else None) for x in tensors]
+
+
+Q, K, V = f16(2, 6, 5, 72), f16(2, 3, 130, 72), f16(2, 3, 130, 40)
+RESULT = f16(2, 6, 5, 40), f32(2, 6, 5)
+BSHD = [x.transpose(1, 2) for x in (Q, K, V)]
+PACKED = f16(9, 6, 72), f16(130, 3, 72), f16(130, 3, 40), i32(3), i32(3)
+PACKED_RESULT = f16(9, 6, 40), f32(6, 9)
+KEYS = f16(2, 3, 130, 72, 40, 0), i8(2, 3, 256, 128), f32(2, 3, 256), f32(2, 3, 128)
+KV = [*KEYS, i8(2, 3, 256 * 64), f32(2, 3, 256), i32(2, 3, 2 * 64), f32(2, 3, 64), f32(0)]
+MASKED_FLOAT_KV = [*KEYS, f16(2, 3, 256 * 64), f32(0), i32(0), f32(0), f32(2, 3, 256)]
+CACHE = f16(4, 16, 3, 72), f16(4, 16, 3, 40)
+REQUESTS = i32(2), i32(2, 2)
+LATENT = f16(2, 5, 6, 40), f16(2, 5, 6, 16), f16(4, 16, 40), f16(4, 16, 16)
+PARTS = f16(4, 2, 6, 5, 40), f32(4, 2, 6, 5)
+COLUMNS = f16(300, 7).T
+
+CASES = [
+    ("flash_attention", (Q, K, V), {}, RESULT),
+    ("flash_attention", BSHD, {"layout": "BSHD"}, (f16(2, 5, 6, 40), RESULT[1])),
+    ("flash_attention_backward", (*RESULT, *RESULT, Q, K, V), {}, (Q, K, V, f16(0), f16(0))),
+    (
+        "flash_attention_backward",
+        (*RESULT, *RESULT, Q, K, V, f32(130, 5).T, None, f32(6)),
+        {"mask_gradient": True},
+        (Q, K, V, f32(5, 130), f32(6)),
+    ),
+    ("flash_attention_varlen", PACKED, {}, PACKED_RESULT),
+    ("flash_attention_varlen_backward", (*PACKED_RESULT * 2, *PACKED), {}, (*PACKED[:3], f16(0))),
+    ("int8_attention", (Q, K, V), {}, RESULT),
+    ("int8_attention_varlen", PACKED, {}, PACKED_RESULT),
+    ("quantize_kv", (K, V), {}, KV),
+    ("quantize_kv", (K, V, f32(2, 130).bool()), {"pv": "float"}, MASKED_FLOAT_KV),
+    ("int8_attention_prequantized", (Q, KV), {}, RESULT),
+    ("paged_attention", (BSHD[0], *CACHE, *REQUESTS), {}, (f16(2, 5, 6, 40), f32(2, 5, 6).mT)),
+    ("paged_attention", (PACKED[0], *CACHE, *REQUESTS, i32(3)), {}, (f16(9, 6, 40), f32(9, 6).T)),
+    ("mla_attention", (*LATENT, *REQUESTS), {"scale": 0.1}, (LATENT[0], f32(2, 5, 6).mT)),
+    ("append_kv", (f16(5, 3, 72), f16(5, 3, 40), *CACHE, i32(5)), {}, ()),
+    ("merge_attention", PARTS, {}, RESULT),
+    ("_merge_attention_backward", (*PARTS, *RESULT), {}, PARTS),
+    ("softmax", (COLUMNS,), {}, [f16(7, 300)]),
+    ("normalize_rows", (COLUMNS,), {}, [f16(7, 300)]),
+    ("normalize_rows", (COLUMNS, f16(20, 300)), {}, [f16(7, 20)]),
+    ("quantize_absmax", (COLUMNS,), {}, (i8(7, 300), f32(7))),
+    ("quantize_absmax", (COLUMNS,), {"block": 128}, (i8(7, 300), f32(7, 3))),
+    ("_no_backward", (Q, "op"), {}, [f16()]),
+]
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(("name", "args", "options", "want"), CASES, ids=[c[0] for c in CASES])
+def test_the_fake_result(name, args, options, want):
+    """`opcheck` holds each real op to its fake."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        got = getattr(torch.ops.ascend_attn, name)(*args, **options)
+    assert layouts(x for x in tree_leaves(got) if x is not None) == layouts(want)
+
+
+def test_every_op_has_a_case():
+    ops = {name for name in torch._C._dispatch_get_all_op_names() if "ascend_attn::" in name}
+    assert ops == {f"ascend_attn::{name}" for name, *_ in CASES}

@@ -136,6 +136,20 @@ def test_l2_neither_overflows_nor_underflows(width, size):
     assert_as_good_as_plain(out, rows_by_definition(x.cpu(), "l2"), exact)
 
 
+@each_path
+def test_a_subnormal_sum_has_no_reciprocal_but_divides(backend, width):
+    x = torch.zeros(2, width)
+    x[:, 0], x[:, -1] = torch.tensor([[1, -1], [3, -3]]) * 2.0**-140
+    want = torch.zeros(2, width)
+    want[:, 0], want[:, -1] = 0.25, 0.75
+    with small_tiles("sum"):
+        assert_same_bits(normalize_rows(x.to(DEVICE), "sum").cpu(), want)
+
+
+def test_a_sum_of_zero_gives_zeros_however_large_its_terms(backend):
+    assert not normalize_rows(torch.tensor([[3e38, -3e38]], device=DEVICE), "sum").any()
+
+
 def test_sums_keep_their_sign_and_may_pass_the_range_of_fp16():
     x = torch.tensor([[-1, -1, -2], [3, -1, -2], [6e4, 6e4, 0]], dtype=FP16, device=DEVICE)
     assert normalize_rows(x, "sum").tolist() == [[0.25, 0.25, 0.5], [0, 0, 0], [0.5, 0.5, 0]]

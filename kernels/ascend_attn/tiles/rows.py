@@ -11,6 +11,7 @@ from ascend_attn.tiles.floats import LOWEST, NEG_INF, exp, larger, smaller
 from ascend_attn.tiles.quantize import TINY
 
 _HUGE = tl.constexpr(1e30)  # From TINY up to this, 1 / top is a normal float.
+_GAIN = tl.constexpr(2.0**32)
 
 
 @triton.jit
@@ -137,6 +138,10 @@ def add_tile(
 def divide(terms: tl.tensor, total: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The result. A row whose total is zero gives zeros."""
     size = tl.sqrt(total) if KIND == "l2" else total
+    if KIND == "sum":
+        # The reciprocal of a subnormal sum would overflow.
+        gain = tl.where(size == 0, 0.0, tl.where(tl.abs(size) < TINY, _GAIN, 1.0))
+        terms, size = terms * gain, size * gain
     return terms * tl.where(size == 0, 0.0, 1.0 / size)
 
 

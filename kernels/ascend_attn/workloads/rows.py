@@ -120,7 +120,7 @@ class Rows(Workload):
 
 
 class RowSuite(Suite):
-    """`kinds` lists the heaviest first."""
+    """The first of `kinds` is the one that is tuned."""
 
     def __init__(self, *kinds: str, depth: int = 0) -> None:
         super().__init__(PRODUCT if depth else TUNABLE_OF_KIND[kinds[0]])
@@ -139,7 +139,8 @@ class RowSuite(Suite):
     def variants(self, shape: ShapeClass) -> Iterator[Workload]:
         # Of the tiles of one size, the tallest has the most vectors of a value a row.
         width = NARROW + 1 if shape.head_dim == 4096 else self._width(shape)
-        yield Rows(self._kinds[0], shape.dtype, 3, width, self._depth)
+        for kind in self._kinds:
+            yield Rows(kind, shape.dtype, 3, width, self._depth)
 
     def cases(self) -> Iterator[Workload]:
         sizes = ((700, 3), (131, 100), (70, 700)) + (() if self._depth else ((3, 40001),))

@@ -28,6 +28,11 @@ def _cast(source: Any, to: Any) -> Any:
     return _Handle(rounded.astype(np.uint16), tl.bfloat16)
 
 
+def _bf16_constant(value: float) -> Any:
+    """The interpreter cannot make one."""
+    return _cast(_Handle(np.array([value], np.float32), tl.float32), tl.bfloat16)
+
+
 def _dot(a: Any, b: Any, acc: Any, *_: Any) -> Any:
     """Triton 3.2 to 3.9 multiply the bits of bf16, and NumPy has no fast integer product."""
     exact = np.float64 if a.dtype.scalar.is_int() else np.float32
@@ -79,7 +84,7 @@ def patches() -> list[tuple[Any, str, Any]]:
     fixes = [
         (builder, "cast_impl", _cast),
         (builder, "create_dot", _dot),
-        (builder, "get_bf16", lambda x: _cast(_Handle(np.array([x]), tl.float32), tl.bfloat16)),
+        (builder, "get_bf16", _bf16_constant),
         # Overflow checks triple the integer work, and report nothing outside debug mode.
         (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
         # With NumPy 2.4, Triton 3.2 and 3.6 fail on any loop with a run-time bound.

@@ -22,6 +22,9 @@ def with_marks(page):
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the examples make CPU tensors")
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
 def test_examples(page):
+    for optional in ("transformers", "diffusers"):
+        if re.search(rf"^(from|import) {optional}\b", "".join(examples(page)), re.MULTILINE):
+            pytest.importorskip(optional)
     namespace = {"__name__": "example"}
     for example in examples(page):
         exec(compile(example, str(page), "exec"), namespace)

@@ -5,6 +5,7 @@ python bench/serving.py --accuracy gpt2    # error, on any machine
 """
 
 import argparse
+import functools
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,8 @@ from ascend_attn.workloads.serving import ROPE, Append, Cached
 
 DECODE = (Size(32, 32, 8, 1, 8192, 128), Size(1, 32, 8, 1, 131072, 128))
 LATENT = tuple(Size(64, heads, 1, 1, 4096, 512) for heads in (16, 128))
-SCALES = (("token", "token"), ("channel", "token"), ("channel", "channel"))
+ROTATED = "token, rotated"
+SCALES = (("token", "token"), (ROTATED, "token"), ("channel", "token"), ("channel", "channel"))
 
 
 def seconds(call: Callable[[], Any], device: torch.device) -> float:
@@ -94,10 +96,22 @@ def others(device: torch.device, bandwidth: float, flops: float) -> str:
     return table(["call", "us", "bound", "of bound"], rows)
 
 
+def rotated(x: Tensor) -> Tensor:
+    """Times a Hadamard matrix over each run of 2^n channels, with n as large as divides them."""
+    size, step = x.shape[-1] & -x.shape[-1], torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5
+    matrix = functools.reduce(torch.kron, [step] * (size.bit_length() - 1), torch.ones(1, 1))
+    return (x.unflatten(-1, (-1, size)).float() @ matrix.to(x.device)).flatten(-2).to(x.dtype)
+
+
 def int8_error(layer: Layer, kinds: tuple[str, str], device: torch.device, queries: int) -> float:
     """Of the last `queries` tokens, against float64 attention over the float cache."""
     q, k, v = (x.transpose(1, 2).to(device, torch.float16) for x in (layer.q, layer.k, layer.v))
     q, length = q[:, -queries:], k.shape[1]
+    exact, _ = reference.attention(
+        q, k, v, causal=True, align="bottom_right", scale=layer.scale, layout="BSHD"
+    )
+    if kinds[0] == ROTATED:
+        q, k = rotated(q), rotated(k)
 
     def scale(x: Tensor, kind: str) -> Tensor:
         if kind == "channel":
@@ -110,9 +124,6 @@ def int8_error(layer: Layer, kinds: tuple[str, str], device: torch.device, queri
     ascend_attn.append_kv(k, v, k_cache, v_cache, slots, **scales)
     lengths = slots[:, -1] + 1
     out = ascend_attn.paged_attention(q, k_cache, v_cache, lengths, **scales, scale=layer.scale)
-    exact, _ = reference.attention(
-        q, k, v, causal=True, align="bottom_right", scale=layer.scale, layout="BSHD"
-    )
     return reference.relative_error(out, exact)
 
 

@@ -45,6 +45,12 @@ def test_no_conversion_instruction_is_left_in_the_loop_on_sm_80():
     assert min(conversions(to_float="native", to_int="native").values()) >= 64
 
 
+@pytest.mark.parametrize("op", workloads.suites())
+def test_every_op_builds_on_this_triton(op):
+    """The interpreter does not notice a kernel that names a function which Triton lacks."""
+    assert build(next(iter(workloads.suites()[op].cases())), 80)
+
+
 def heaviest_classes():
     """Each op at each dtype width and head size, with the mask that takes most shared memory."""
     for suite in workloads.suites().values():

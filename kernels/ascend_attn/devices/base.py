@@ -27,6 +27,10 @@ class Target:
     to_int: str
     descriptors: bool = False
     """Whether tiles can be loaded through tensor descriptors (Hopper's TMA)."""
+    assembly: bool = False
+    """Whether the compiler takes our pieces of NVIDIA's assembly."""
+    gathers: bool = False
+    """Whether picking from a tile by index is fast."""
     any_width: bool = False
     """Whether a tile's width need not be a power of two."""
 
@@ -46,6 +50,11 @@ class Device(ABC):
     def __init__(self, target: Target) -> None:
         self.target = target
         self._failures: dict[Hashable, str] = {}
+
+    @property
+    def has_assembly(self) -> bool:
+        """Whether kernels may hold NVIDIA's assembly, which the interpreter cannot run."""
+        return self.target.assembly and not self.interprets
 
     @abstractmethod
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:

@@ -9,7 +9,8 @@ from packaging.version import Version
 
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 
-# Older releases lack descriptors, or call a compiled kernel without its constexprs.
+# Older releases lack descriptors and gathers, abort on assembly that feeds a dot, or call a compiled
+# kernel without its constexprs.
 _RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
 _REGISTERS = 65536  # A multiprocessor.
 _RESERVED_BYTES = 1024  # Of shared memory, for each program.
@@ -25,6 +26,8 @@ def cuda_target(capability: int, multiprocessors: int) -> Target:
         to_float="magic" if capability < 89 else "native",
         to_int="native" if capability == 89 else "magic",
         descriptors=capability >= 90 and _RECENT_TRITON,
+        assembly=_RECENT_TRITON,
+        gathers=_RECENT_TRITON,
     )
 
 

@@ -84,11 +84,6 @@ def _slots(target: Target, config: Config) -> int:
     return target.cube_cores * max(_BUSY_WARPS // dict(config.options).get("num_warps", 4), 1)
 
 
-def _has_assembly(device: Device) -> bool:
-    """Whether kernels may hold NVIDIA's assembly, which the interpreter cannot run."""
-    return not device.target.is_ascend and not device.interprets
-
-
 def _by_group(q: Tensor, requests: Requests, heads: int) -> Tensor:
     """Q as [B, blocks of heads, tokens, `heads`, D], with each group padded to whole blocks."""
     groups = (q[None] if requests.ragged else q).unflatten(2, (requests.cache.heads, -1))
@@ -177,7 +172,7 @@ def _plan(
         seen = min(seen, problem.left + mean_tokens)
 
     pv = "integer" if cache.is_int8 else "float"
-    if arguments["UNIT"] == 16 and _has_assembly(device) and x.v is not None:
+    if arguments["UNIT"] == 16 and device.has_assembly and x.v is not None:
         pv = "pairs" if x.v.data_ptr() % 2 == 0 else pv
     one_token = problem.len_q <= (requests.batch if ragged else 1)
     walk = problem

@@ -1,14 +1,35 @@
-"""What only Triton-Ascend has."""
+"""What only some builds of Triton have."""
 
 import importlib.util
+import types
+from typing import Any
 
 import triton.language as tl
 
 FOR_ASCEND = tl.constexpr(importlib.util.find_spec("triton.backends.ascend") is not None)
 
-try:
-    import triton.language.extra.cann.extension as ascend
-except ImportError:  # Release 3.2.0 has the slices and the saturating cast in the core language.
-    ascend = tl
 
-__all__ = ["FOR_ASCEND", "ascend"]
+def _or_none(home: types.ModuleType) -> Any:
+    """A view of a module in which a missing function is `None`.
+
+    Triton 3.2 looks up every attribute that a kernel names, even in a branch that is compiled away.
+    """
+
+    def find(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(home, name, None)
+
+    view = types.ModuleType(f"{__name__}.view")
+    vars(view)["__getattr__"] = find
+    return view
+
+
+try:
+    import triton.language.extra.cann.extension as _extension
+except ImportError:  # Release 3.2.0 has the slices and the saturating cast in the core language.
+    _extension = tl
+
+ascend = _or_none(_extension)
+recent = _or_none(tl)
+"""The language, with what upstream added after 3.2."""

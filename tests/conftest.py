@@ -13,6 +13,7 @@ import os
 import pytest
 import torch
 import triton
+import triton.language as tl
 from hypothesis import HealthCheck, settings
 
 from ascend_attn import devices
@@ -84,7 +85,9 @@ def pytest_runtest_setup(item):
 def _backend(name):
     if name == "lowered":
         return lowered.LoweredNpu(PARTS[DEFAULT_PART])
-    return strict(cuda_target(90, 6), descriptors=False) if name == "nvidia" else strict()
+    if name == "nvidia":
+        return strict(cuda_target(90, 6), descriptors=False, gathers=hasattr(tl, "gather"))
+    return strict()
 
 
 @pytest.fixture(scope="session", autouse=True)

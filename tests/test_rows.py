@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ascend_attn import normalize_rows, quantize_absmax, softmax
+from ascend_attn.launchers import rows as launcher
 from ascend_attn.launchers.rows import TUNABLE_OF_KIND
 from ascend_attn.toolchain import check as toolchain
 from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
@@ -85,6 +86,29 @@ def test_the_edges_of_tiles_and_parts(backend, kind):
             x = matrix(2, width, dtype)
             x[0, -1] = 100  # Losing the last column would change every other.
             check(kind, x)
+
+
+@pytest.mark.tails
+@each_kind
+@pytest.mark.parametrize("width", [15, 17, 255, 257, 288, 289, 4097, 4607, 4609])
+def test_odd_widths_on_each_side_of_a_method_or_a_bucket(backend, kind, width):
+    if backend == "lowered":
+        pytest.skip("these edges are NVIDIA's")
+    x = conditioned(kind, matrix(35 if width < 300 else 2, width, BF16))
+    x[:, -1] = 8  # Losing the last column would change every other.
+    check(kind, x)
+
+
+@pytest.mark.tails
+@each_kind
+@pytest.mark.parametrize("width", [3, 33])
+def test_a_rows_bits_do_not_depend_on_its_neighbours(backend, monkeypatch, kind, width):
+    monkeypatch.setattr(launcher, "_WORTH_TWO_LAUNCHES", 100 * width)
+    x = conditioned(kind, matrix(203, width))
+    with small_tiles(kind):
+        whole = check(kind, x)
+        for part in (slice(0, 32), slice(5, 12), slice(190, 203)):
+            assert_same_bits(check(kind, x[part]), whole[part])
 
 
 @each_kind

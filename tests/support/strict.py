@@ -16,6 +16,11 @@ def _span(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
 
 
+def _gather(source, index, axis):
+    """Triton-Ascend's interpreter lacks it, and only NVIDIA's primitives use it."""
+    return interpreter.TensorHandle(np.take_along_axis(source.data, index.data, axis), source.dtype)
+
+
 class StrictInterpreter(InterpreterDevice):
     """Every access stays inside one argument, and not even a masked address is below it."""
 
@@ -39,7 +44,11 @@ class StrictInterpreter(InterpreterDevice):
             return store(pointers, value, mask, *rest)
 
         with mock.patch.multiple(
-            builder, create_masked_load=checked_load, create_masked_store=checked_store
+            builder,
+            create=True,
+            create_masked_load=checked_load,
+            create_masked_store=checked_store,
+            create_gather=_gather,
         ):
             super().interpret(kernel, programs, *args)
 

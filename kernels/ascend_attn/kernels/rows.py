@@ -6,6 +6,7 @@ few rows still fill the cores: one kernel measures each part, and the next write
 `stride` and `width` arrive in multiples of UNIT. `scale_ptr` is for "absmax" only.
 """
 
+import triton
 import triton.language as tl
 
 from ascend_attn.tiles.convert import round_to_int8
@@ -15,16 +16,56 @@ from ascend_attn.tiles.memory import store_per_row
 from ascend_attn.tiles.quantize import quantize_rows
 from ascend_attn.tiles.rows import (
     add_tile,
+    as_columns,
+    as_run,
     divide,
     load_values,
     no_values,
     normalize,
+    owners_of,
     rebase,
+    spread,
     store_values,
     terms_of,
     top_of,
     total_of,
 )
+from ascend_attn.tiles.schedule import clamp
+
+_WIDEST_GATHERED_BACK = tl.constexpr(16)
+
+
+@triton.jit
+def _end_to_end(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TO_INT: tl.constexpr,
+) -> None:
+    """Rows that are narrower than a tile's are loaded as they lie, and measured as columns."""
+    start, count = tl.cast(row, tl.int64) * WIDTH, clamp(rows - row, 0, ROWS) * WIDTH
+    run = load_values(x_ptr + start, 0, 0, 0, 1, count, 1, ROWS * COLS, False, KIND)
+    columns = as_columns(run.to(x_ptr.dtype.element_ty), ROWS, WIDTH, KIND)
+    # Gathering the results back meets more bank conflicts the wider the rows are. Past a point,
+    # it is cheaper to work them out again in place.
+    x = columns if WIDTH <= _WIDEST_GATHERED_BACK else run
+    owners = None if WIDTH <= _WIDEST_GATHERED_BACK else owners_of(ROWS * COLS, ROWS, WIDTH)
+    top = top_of(columns, 0, KIND)
+    if KIND == "absmax":
+        out = round_to_int8(x, spread(127.0 / top, owners), 0, TO_INT)
+        store_values(scale_ptr, top / 127.0, 0, row, 1, rows, False)
+    else:
+        total = total_of(terms_of(columns, top, KIND), 0, KIND)
+        out = divide(terms_of(x, top, KIND, owners), total, KIND, owners)
+    if owners is None:
+        out = as_run(out.to(out_ptr.dtype.element_ty), WIDTH)
+    store_values(out_ptr + start, out, 0, 0, 1, count, False)
 
 
 @kernel
@@ -40,24 +81,38 @@ def whole_rows(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     UNIT: tl.constexpr,
+    NARROWEST: tl.constexpr,
+    WIDEST: tl.constexpr,
     FLAT: tl.constexpr,
     STAGES: tl.constexpr,
     TO_INT: tl.constexpr,
 ) -> None:
-    """A task is ROWS rows."""
-    stride, width = stride * UNIT, width * UNIT
+    """A task is ROWS rows. FLAT moves them as one run of values, in which WIDEST is their width.
+
+    Then it is `rows` that arrives in multiples of UNIT.
+    """
+    if FLAT:
+        rows *= UNIT
+    else:
+        stride, width = stride * UNIT, width * UNIT
+    if NARROWEST is not None:
+        # Changes no value, but NVIDIA then drops the columns past WIDEST and most of the masks.
+        width = clamp(width, NARROWEST, WIDEST)
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), num_stages=STAGES):
         row = task * ROWS
-        x = load_values(x_ptr, row, 0, stride, rows, width, ROWS, COLS, FLAT, KIND)
-        if KIND == "absmax":
-            out, scale = quantize_rows(x, TO_INT)
-            store_per_row(scale_ptr, scale, 0, row, rows)
-        elif FLAT:
-            # Ascend pads the last axis to 32 bytes, so narrow rows are worked on as columns.
-            out = tl.trans(normalize(tl.trans(x), 0, KIND))
+        if FLAT and WIDEST < COLS:
+            _end_to_end(x_ptr, out_ptr, scale_ptr, row, rows, KIND, ROWS, COLS, WIDEST, TO_INT)
         else:
-            out = normalize(x, 1, KIND)
-        store_values(out_ptr, out, row, 0, rows, width, FLAT)
+            x = load_values(x_ptr, row, 0, stride, rows, width, ROWS, COLS, FLAT, KIND)
+            if KIND == "absmax":
+                out, scale = quantize_rows(x, TO_INT)
+                store_per_row(scale_ptr, scale, 0, row, rows)
+            elif FLAT:
+                # Ascend pads the last axis to 32 bytes, so narrow rows are worked on as columns.
+                out = tl.trans(normalize(tl.trans(x), 0, KIND))
+            else:
+                out = normalize(x, 1, KIND)
+            store_values(out_ptr, out, row, 0, rows, width, FLAT)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Launching the row ops."""
 
+import functools
 import math
 
 import torch
@@ -28,6 +29,10 @@ from ascend_attn.tuning.config import Config, Tunable
 
 NARROW = 31
 """The widest rows that Ascend reads as one long row. From here, even int8 fills its 32 bytes."""
+_VECTOR = 8  # 16-bit values in NVIDIA's widest access.
+_WIDEST_GATHERED = 255
+_ALIGNED_ROWS = 16  # So many rows of any width and dtype fill whole accesses.
+_WORTH_TWO_LAUNCHES = 2**22  # Values.
 _PARTS = 64  # A long row is dealt into this many parts at most, whatever the core count.
 _TILES_A_PART = 4
 
@@ -100,17 +105,40 @@ def _matrix(x: Tensor, width: int) -> Tensor:
     return with_dense_rows(x.reshape(-1, width))
 
 
-def _width_bucket(target: Target, width: int) -> int:
-    """One of a few sizes, so that a new width seldom compiles anything."""
+def _width_bucket(target: Target, width: int, unit: int) -> tuple[int, int]:
+    """One of a few ranges, so that a new width seldom compiles anything."""
     power = triton.next_power_of_2(width)
-    return round_up(width, max(power // 8, 32)) if target.any_width else power
+    if target.any_width:
+        step = max(power // 8, 32)
+    else:
+        step = power if unit >= _VECTOR else min(max(power // 16, 32), power)
+    return round_up(width, step) - step, round_up(width, step)
+
+
+def _is_flat(target: Target, x: Tensor) -> bool:
+    """Whether adjacent rows move as one run, for which a kernel is compiled for each width."""
+    width = x.shape[1]
+    if target.any_width:
+        return x.is_contiguous() and width <= NARROW
+    misaligned = width % _VECTOR != 0 and width != triton.next_power_of_2(width)
+    return x.is_contiguous() and target.gathers and misaligned and width <= _WIDEST_GATHERED
+
+
+def _in_two(x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str) -> None:
+    """Most rows as a run whose end is aligned, and then the last few."""
+    cut = len(x) // _ALIGNED_ROWS * _ALIGNED_ROWS
+    for part in (slice(cut), slice(cut, None)):
+        scales = None if scale is None else scale.view(-1)[part]
+        _each_row(x[part], out.view(x.shape)[part], scales, kind=kind)
 
 
 @planned
 def _each_row(device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str) -> Run:
     """Of a `_matrix`, into dense results."""
     target, (rows, width), stride = device.target, x.shape, live_strides(x)[0]
-    unit = row_unit(target, width, stride)
+    unit, flat = row_unit(target, width, stride), _is_flat(target, x)
+    if flat and target.gathers and rows % _ALIGNED_ROWS and x.numel() >= _WORTH_TWO_LAUNCHES:
+        return functools.partial(_in_two, kind=kind)
     shared = {
         "stride": stride // unit,
         "rows": rows,
@@ -120,20 +148,28 @@ def _each_row(device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, k
     }
 
     def in_one_pass(config: Config) -> Run:
-        flat = target.any_width and width <= NARROW and x.is_contiguous()
-        cols = width if flat else _width_bucket(target, width)
+        narrowest, widest = (width, width) if flat else _width_bucket(target, width, unit)
+        cols = widest if target.any_width else triton.next_power_of_2(widest)
         least = 32 // out.element_size() if target.is_ascend else 1  # The compiler pads to this.
         height = config.block_n // max(triton.next_power_of_2(cols), least)
+        options, sizes = dict(config.options), shared
+        if flat and target.gathers:
+            run = 1 if rows % _ALIGNED_ROWS else _ALIGNED_ROWS
+            sizes = shared | {"rows": rows // run, "UNIT": run}
+            # A single warp gathers by shuffling each of its registers for each value.
+            options["num_warps"] = max(options.get("num_warps", 4), 2)
         return device.bind(
             whole_rows,
             "vector",
-            dict(config.options),
-            **shared,
+            options,
+            **sizes,
             tasks=triton.cdiv(rows, height),
             ROWS=height,
             COLS=cols,
+            NARROWEST=narrowest if narrowest and not (flat or target.any_width) else None,
+            WIDEST=widest,
             FLAT=flat,
-            STAGES=dict(config.options).get("num_stages", 1),
+            STAGES=options.get("num_stages", 1),
             TO_INT=target.to_int,
         )
 

@@ -1,7 +1,8 @@
 """The steps of a row op. KIND is "softmax", "l2", "sum" or "absmax".
 
 A row's `top` is what its values are measured against, so that nothing overflows. Its `total` is
-the sum of those measured terms. Both keep the reduced axis, with size 1.
+the sum of those measured terms. Both keep the reduced axis, with size 1. They reach a row's values
+by broadcasting, or through `owners`: the row of each value, where a tile is rows end to end.
 """
 
 import triton
@@ -9,6 +10,7 @@ import triton.language as tl
 
 from ascend_attn.tiles.floats import LOWEST, NEG_INF, exp, larger, smaller
 from ascend_attn.tiles.quantize import TINY
+from ascend_attn.tiles.vendor import recent
 
 _HUGE = tl.constexpr(1e30)  # From TINY up to this, 1 / top is a normal float.
 _GAIN = tl.constexpr(2.0**32)
@@ -79,6 +81,41 @@ def store_values(
 
 
 @triton.jit
+def _pick(source: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The elements of `source` at `index`, counting through its rows."""
+    flat = recent.gather(tl.reshape(source, (source.numel,)), tl.reshape(index, (index.numel,)), 0)
+    return tl.reshape(flat, index.shape)
+
+
+@triton.jit
+def as_columns(
+    run: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    """Rows of WIDTH that lie end to end, as the padded columns of an fp32 tile."""
+    down = tl.arange(0, run.numel // ROWS)[:, None]
+    columns = _pick(run, tl.arange(0, ROWS)[None, :] * WIDTH + tl.minimum(down, WIDTH - 1))
+    return tl.where(down < WIDTH, columns.to(tl.float32), NEG_INF if KIND == "softmax" else 0.0)
+
+
+@triton.jit
+def owners_of(SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.arange(0, SIZE) // WIDTH, ROWS - 1)[None, :]
+
+
+@triton.jit
+def as_run(columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Undo `as_columns`."""
+    ROWS: tl.constexpr = columns.shape[1]
+    down = tl.arange(0, columns.numel)[None, :] % WIDTH
+    return _pick(columns, down * ROWS + owners_of(columns.numel, ROWS, WIDTH))
+
+
+@triton.jit
+def spread(per_row: tl.tensor, owners: tl.tensor) -> tl.tensor:
+    return per_row if owners is None else _pick(per_row, owners)
+
+
+@triton.jit
 def no_values(ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A top below any other, and a total of nothing."""
     return tl.full([ROWS, COLS], LOWEST, tl.float32), tl.full([ROWS, COLS], 0.0, tl.float32)
@@ -99,12 +136,14 @@ def top_of(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def terms_of(x: tl.tensor, top: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def terms_of(
+    x: tl.tensor, top: tl.tensor, KIND: tl.constexpr, owners: tl.tensor = None
+) -> tl.tensor:
     """The result, but for one factor a row."""
     if KIND == "softmax":
-        x = exp(x - top)
+        x = exp(x - spread(top, owners))
     elif KIND == "l2":
-        x *= 1.0 / top
+        x *= spread(1.0 / top, owners)
     return x
 
 
@@ -135,14 +174,16 @@ def add_tile(
 
 
 @triton.jit
-def divide(terms: tl.tensor, total: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def divide(
+    terms: tl.tensor, total: tl.tensor, KIND: tl.constexpr, owners: tl.tensor = None
+) -> tl.tensor:
     """The result. A row whose total is zero gives zeros."""
     size = tl.sqrt(total) if KIND == "l2" else total
     if KIND == "sum":
         # The reciprocal of a subnormal sum would overflow.
         gain = tl.where(size == 0, 0.0, tl.where(tl.abs(size) < TINY, _GAIN, 1.0))
-        terms, size = terms * gain, size * gain
-    return terms * tl.where(size == 0, 0.0, 1.0 / size)
+        terms, size = terms * spread(gain, owners), size * gain
+    return terms * spread(tl.where(size == 0, 0.0, 1.0 / size), owners)
 
 
 @triton.jit

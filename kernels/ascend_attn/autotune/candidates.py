@@ -16,6 +16,8 @@ _ASCEND_OPTIONS: tuple[tuple[tuple[str, int | bool], ...], ...] = (
     (("multibuffer", False),),
 )
 _SHARED_BYTES = 227 * 1024
+_REGISTERS = 65536
+_OTHER_REGISTERS = range(56, 81)  # A thread spills with fewer, and seldom asks for more.
 
 
 def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[Config]]:
@@ -72,12 +74,17 @@ def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Co
     smallest = 16 if size == 4 else 64 if width <= 128 else 32
     found = []
     for (m, n), warps, stages in itertools.product(tiles, (4, 8), (2, 3)):
+        accumulators, shared = m * (n + width) // (32 * warps), (m + 2 * stages * n) * width * size
         if (
             min(smallest, tunable.block_m[-1]) <= m <= 128
             and smallest <= n <= 128
-            and least <= m * (n + width) // (32 * warps) <= most
-            and (m + 2 * stages * n) * width * size <= _SHARED_BYTES
+            and least <= accumulators <= most
+            and shared <= _SHARED_BYTES
         ):
             options = (("num_warps", warps), ("num_stages", stages))
             found.append(Config(m, n, True, descriptors, options))
+            # A limit on registers can make room for as many programs as shared memory holds.
+            limit = _REGISTERS // (_SHARED_BYTES // shared * 32 * warps) // 8 * 8
+            if size < 4 and limit < 256 and limit - accumulators in _OTHER_REGISTERS:
+                found.append(Config(m, n, True, descriptors, (*options, ("maxnreg", limit))))
     return found

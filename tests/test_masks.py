@@ -112,6 +112,21 @@ def test_causal_left_padding_by_finfo_min_leaks_no_later_key(backend, check, row
     assert reference.relative_error(out[0, 0, 9], v[0, 0, :10].double().mean(0).cpu()) < 0.02
 
 
+@pytest.mark.parametrize("size", [-1e4, -8.3e6, -1e9, -1e12, 1e30])
+def test_a_bias_of_any_size_on_every_key_gives_the_mean_of_v(backend, size):
+    q, k, v = qkv(3, 300)
+    check_flash(q * 0, k, v, torch.full((300,), size, device=DEVICE))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_maximum_may_cross_2_to_the_23_between_tiles(backend, sign):
+    """There NVIDIA changes how it takes the exponent."""
+    q, k, v = qkv(3, 600)
+    bias = torch.full((600,), sign * 2.0**23 - 1000, device=DEVICE)
+    bias[550:] += 2000
+    check_flash(q * 0, k, v, bias)
+
+
 def test_two_huge_biases_are_told_apart(backend):
     q, k, v = qkv(3, 300)
     bias = torch.full((300,), LOWEST, device=DEVICE)

@@ -76,6 +76,7 @@ def flash_forward(
     LOAD: tl.constexpr,
     SCALE_AT: tl.constexpr,
     PRECISE_CAP: tl.constexpr,
+    FUSED: tl.constexpr,
     MASK: tl.constexpr,
     BYPASS: tl.constexpr,
     P_FORMAT: tl.constexpr,
@@ -117,7 +118,7 @@ def flash_forward(
             )
             scores = mask_edges(scores, edges_ptr, lead, keys, first, last, BYPASS)
 
-            p, rescale, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
+            p, rescale, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum, FUSED)
             p = round_to_format(p, P_FORMAT)
             if seed_ptr is not None:
                 k_codes = dropout_codes(seed_ptr, b * heads + h, col, BLOCK_N, KEYS)

@@ -102,7 +102,8 @@ def flash_attention(
     out, _ = problem.empty_outputs(torch.empty(0, dtype=keys.dtype, device="meta"))
     arguments = stride_arguments(problem.layout, q=q, k=k, v=v, out=out)
     arguments |= score_arguments(target, problem, mask, alibi_slopes, options)
-    by_dot = arguments["SCALE_AT"] == "exponent" and masks.mask_form(mask) == "key"
+    unscaled_keys = arguments["SCALE_AT"] == "exponent" and masks.mask_form(mask) == "key"
+    direct = unscaled_keys and device.has_assembly
     streamed = Streamed(target, problem.layout, k, v)
 
     def plan_pass(lengths: packing.Pass) -> Callable[..., Result]:
@@ -117,10 +118,11 @@ def flash_attention(
                 dict(config.options),
                 **arguments,
                 **problem.walk(config.block_m),
-                **masks.mask_arguments(mask, problem, config, by_dot),
+                **masks.mask_arguments(mask, problem, config, direct),
                 BLOCK_M=config.block_m,
                 BLOCK_N=config.block_n,
                 LOAD=load,
+                FUSED=not target.is_ascend and keys.dtype != torch.float32,
                 BYPASS=config.bypass,
                 P_FORMAT=p_format,
             )
@@ -146,7 +148,7 @@ def flash_attention(
                     v,
                     out,
                     lse,
-                    None if mask is None else masks.kernel_mask(mask, problem, config, by_dot),
+                    None if mask is None else masks.kernel_mask(mask, problem, config),
                     masks.edge_table(device, keys.device, config),
                     per_head(slopes),
                     per_head(sinks),

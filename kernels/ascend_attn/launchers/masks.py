@@ -7,7 +7,6 @@ import torch
 from ascend_attn.devices import Device
 from ascend_attn.launchers.problem import Problem
 from ascend_attn.launchers.strides import live_strides, round_up, with_dense_rows
-from ascend_attn.tiles.bias import DOT_DEPTH
 from ascend_attn.tuning.config import Config
 
 _tables: dict[tuple[torch.device, int, int], torch.Tensor] = {}
@@ -62,26 +61,21 @@ def mask_kind(problem: Problem, form: str | None, biased: bool = False) -> str:
 def padded_bias(mask: torch.Tensor, length: int, tile: int) -> torch.Tensor:
     """A [b, h, length or 1] mask as a dense fp32 bias, in whole tiles."""
     shape = (*mask.shape[:2], round_up(length, tile))
-    bias = torch.zeros(shape, dtype=torch.float32, device=mask.device)
+    bias = mask.new_empty(shape, dtype=torch.float32)
     if mask.dtype == torch.bool:
-        bias[..., :length].masked_fill_(~mask, -math.inf)
+        bias.fill_(-math.inf)[..., :length].masked_fill_(mask, 0)
+    elif shape[2] == length:
+        bias.copy_(mask)
     else:
-        bias[..., :length] = mask
+        bias.zero_()[..., :length] = mask
     return bias
 
 
-def kernel_mask(
-    mask: torch.Tensor, problem: Problem, config: Config, by_dot: bool = False
-) -> torch.Tensor:
+def kernel_mask(mask: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
     """What `tiles.bias.add_mask` reads. A dense mask is copied only if its rows are not dense."""
     form, mask = mask_form(mask), compact(mask)
     if form == "key":
-        bias = padded_bias(mask[:, :, 0], problem.keys.length, config.block_n)
-        if by_dot:
-            return bias.new_empty((*bias.shape, DOT_DEPTH.value), dtype=torch.bfloat16).copy_(
-                bias[..., None]
-            )
-        return bias
+        return padded_bias(mask[:, :, 0], problem.keys.length, config.block_n)
     if form == "query":
         return padded_bias(mask[..., 0], problem.len_q, config.block_m)
     mask = with_dense_rows(mask)
@@ -89,17 +83,15 @@ def kernel_mask(
 
 
 def mask_arguments(
-    mask: torch.Tensor | None, problem: Problem, config: Config, by_dot: bool = False
+    mask: torch.Tensor | None, problem: Problem, config: Config, direct: bool = False
 ) -> dict[str, object]:
     """The scalars that go with `kernel_mask`."""
-    b, h, s, *_ = (
-        (0, 0, 0) if mask is None else live_strides(kernel_mask(mask, problem, config, by_dot))
-    )
+    b, h, s, *_ = (0, 0, 0) if mask is None else live_strides(kernel_mask(mask, problem, config))
     return {
         "mask_b": b,
         "mask_h": h,
         "mask_s": s,
-        "MASK": "key_by_dot" if by_dot else mask_form(mask),
+        "MASK": "key_direct" if direct else mask_form(mask),
     }
 
 

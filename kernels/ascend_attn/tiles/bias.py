@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 
 from ascend_attn.tiles.floats import clip, exp
-from ascend_attn.tiles.memory import block_at
 
-DOT_DEPTH = tl.constexpr(16)  # The shortest inner axis of a dot.
+_LOAD_PAIR = tl.constexpr("ld.global.nc.v2.f32 {$0, $1}, [$2];")
 _HUGE = tl.constexpr(1e38)
 
 
@@ -39,12 +38,16 @@ def add_alibi(scores: tl.tensor, slope: tl.tensor, lead: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _add_by_dot(scores: tl.tensor, bias_ptr: tl.tensor) -> tl.tensor:
-    """Add 0 or -inf to each column on the matrix unit, which has time to spare on NVIDIA."""
-    M: tl.constexpr = scores.shape[0]
-    N: tl.constexpr = scores.shape[1]
-    bias = tl.load(block_at(bias_ptr, 0, N, DOT_DEPTH))
-    return tl.dot(tl.full([M, DOT_DEPTH], 1.0, bias.dtype), tl.trans(bias), scores)
+def _load_direct(ptr: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A vector, straight into the registers of NVIDIA's threads that use it.
+
+    Triton would stage a load in shared memory, behind a barrier that the dot then waits for.
+    """
+    pairs = ptr + 2 * tl.arange(0, SIZE // 2)
+    even, odd = tl.inline_asm_elementwise(
+        _LOAD_PAIR, "=f,=f,l", [pairs], (tl.float32, tl.float32), is_pure=True, pack=1
+    )
+    return tl.interleave(even, odd)
 
 
 @triton.jit
@@ -79,31 +82,30 @@ def add_mask(
 
     KIND is "dense" for a value per score, where a bool arrives as int8. A "key" or "query" mask has
     one value per column or row, and arrives as an fp32 bias that is padded to whole tiles.
-    "key_by_dot" is a bool key mask as a bf16 bias, with each value repeated DOT_DEPTH times.
+    "key_direct" is a key mask that a dot can start from, since no scale comes between them.
     "transposed" is a dense mask whose rows are this tile's columns.
     """
-    if KIND == "key_by_dot":
-        scores = _add_by_dot(scores, mask_ptr + (offset // DOT_DEPTH + col) * DOT_DEPTH)
+    rows = tl.arange(0, scores.shape[0])
+    cols = tl.arange(0, scores.shape[1])
+    if KIND == "key_direct":
+        mask = _load_direct(mask_ptr + (offset + col), scores.shape[1])[None, :]
+    elif KIND == "key":
+        # Naming the tile that `offset` is a multiple of lets NVIDIA load values in pairs.
+        corner = offset // cols.shape[0] * cols.shape[0] + col
+        mask = tl.load(mask_ptr + corner + cols)[None, :]
+    elif KIND == "query":
+        mask = tl.load(mask_ptr + (offset + row) + rows)[:, None]
+    elif KIND == "dense":
+        mask = _load_dense(mask_ptr + offset, row_stride, row, col, rows, cols, len_q, len_k)
     else:
-        rows = tl.arange(0, scores.shape[0])
-        cols = tl.arange(0, scores.shape[1])
-        if KIND == "key":
-            # Naming the tile that `offset` is a multiple of lets NVIDIA load values in pairs.
-            corner = offset // cols.shape[0] * cols.shape[0] + col
-            mask = tl.load(mask_ptr + corner + cols)[None, :]
-        elif KIND == "query":
-            mask = tl.load(mask_ptr + (offset + row) + rows)[:, None]
-        elif KIND == "dense":
-            mask = _load_dense(mask_ptr + offset, row_stride, row, col, rows, cols, len_q, len_k)
-        else:
-            mask = _load_dense(mask_ptr + offset, row_stride, col, row, cols, rows, len_k, len_q)
-        bias = mask.to(tl.float32)
-        if KIND == "transposed":
-            bias = tl.trans(bias)
-        if mask.dtype == tl.int8:
-            # 1 becomes 0 and 0 overflows to -inf, with no select and no `0 * inf`.
-            bias = (bias * _HUGE - _HUGE) * _HUGE
-        scores += bias
+        mask = _load_dense(mask_ptr + offset, row_stride, col, row, cols, rows, len_k, len_q)
+    bias = mask.to(tl.float32)
+    if KIND == "transposed":
+        bias = tl.trans(bias)
+    if mask.dtype == tl.int8:
+        # 1 becomes 0 and 0 overflows to -inf, with no select and no `0 * inf`.
+        bias = (bias * _HUGE - _HUGE) * _HUGE
+    scores += bias
     return scores
 
 

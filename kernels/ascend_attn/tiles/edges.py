@@ -39,9 +39,11 @@ def _add_tables(
 def _compare(scores: tl.tensor, keys: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
     rows = tl.arange(0, scores.shape[0])[:, None]
     cols = tl.arange(0, scores.shape[1])[None, :]
-    keep = cols < (keys if last is None else tl.minimum(rows + last + 1, keys))
+    # Of a column's number, these two bits depend on the thread. The rest need no register.
+    lane, step = cols & 6, cols & ~6
+    keep = step < (keys if last is None else tl.minimum(rows + last + 1, keys)) - lane
     if first is not None:
-        keep = keep & (cols >= rows + first)
+        keep = keep & (step >= rows + first - lane)
     return tl.where(keep, scores, NEG_INF)
 
 

@@ -76,8 +76,18 @@ def compare(shape: Shape, causal: bool, names: tuple[str, ...]) -> list[dict[str
     return rows
 
 
+def speed_against(plain: Callable[[], Any], other: Callable[[], Any]) -> float:
+    """The median of short alternating rounds, since a card's clock drifts with its power."""
+    rounds = [[median_seconds(call, GPU, 0.01) for call in (plain, other)] for _ in range(9)]
+    return statistics.median(first / second for first, second in rounds)
+
+
 def relative_speeds() -> dict[str, float]:
     """Flash attention on awkward work, as a multiple of its speed on the plain work beside it."""
+
+    def flash(*tensors: Tensor, **options: Any) -> Callable[[], Any]:
+        return functools.partial(flash_attention, *tensors, **options)
+
     ratios = {}
     for dim in (64, 128):
         plain = inputs((2, 16, 8192, dim))
@@ -85,13 +95,10 @@ def relative_speeds() -> dict[str, float]:
         calls = {f"S={n}": inputs((2, 16, n, dim)) for n in (8191, 8193)}
         calls |= {"bool key mask": [*plain, kept], "float key mask": [*plain, kept.float().log()]}
         for name, args in calls.items():
-            ratios[f"{name}, D={dim}"] = seconds(flash_attention, *plain) / seconds(
-                flash_attention, *args
-            )
+            ratios[f"{name}, D={dim}"] = speed_against(flash(*plain), flash(*args))
     long = inputs((1, 16, 32768, 128))
-    windowed = seconds(flash_attention, *long, causal=True, window=(1023, 0))
-    ratios["window of 1,024, against causal at S=32k"] = (
-        seconds(flash_attention, *long, causal=True) / windowed
+    ratios["window of 1,024, against causal at S=32k"] = speed_against(
+        flash(*long, causal=True), flash(*long, causal=True, window=(1023, 0))
     )
     return ratios
 

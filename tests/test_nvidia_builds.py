@@ -9,6 +9,7 @@ from ascend_attn import devices, workloads
 from ascend_attn.devices.cuda import cuda_target
 from ascend_attn.workloads.attention import Attention
 from ascend_attn.workloads.base import Size
+from ascend_attn.workloads.rows import Rows
 from support.cross_compile import CrossCompiler, key_loop
 
 pytestmark = pytest.mark.upstream
@@ -49,6 +50,13 @@ def test_no_conversion_instruction_is_left_in_the_loop_on_sm_80():
 def test_every_op_builds_on_this_triton(op):
     """The interpreter does not notice a kernel that names a function which Triton lacks."""
     assert build(next(iter(workloads.suites()[op].cases())), 80)
+
+
+@pytest.mark.skipif(not cuda_target(90, 1).gathers, reason="needs Triton 3.6")
+def test_nearby_widths_and_any_row_count_share_a_kernel():
+    sizes = [(32, 77), (33, 77), (1, 65), (500, 79)]
+    built = [build(Rows("softmax", "bf16", *size), 90)["whole_rows"] for size in sizes]
+    assert len({kernel.hash for kernel in built}) == 1
 
 
 def heaviest_classes():

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 
-# Older releases lack descriptors and gathers, abort on assembly that feeds a dot, or call a
+# Some older releases lack descriptors or gathers, abort on assembly that feeds a dot, or call a
 # compiled kernel without its constexprs.
 _RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
 _REGISTERS = 65536  # A multiprocessor.

@@ -42,29 +42,30 @@ def _end_to_end(
     scale_ptr: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
+    width: tl.tensor,
+    owners: tl.tensor,
     KIND: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
-    WIDTH: tl.constexpr,
     TO_INT: tl.constexpr,
 ) -> None:
     """Rows that are narrower than a tile's are loaded as they lie, and measured as columns."""
-    start, count = tl.cast(row, tl.int64) * WIDTH, clamp(rows - row, 0, ROWS) * WIDTH
+    start, count = tl.cast(row, tl.int64) * width, clamp(rows - row, 0, ROWS) * width
     run = load_values(x_ptr + start, 0, 0, 0, 1, count, 1, ROWS * COLS, False, KIND)
-    columns = as_columns(run.to(x_ptr.dtype.element_ty), ROWS, WIDTH, KIND)
+    columns = as_columns(run.to(x_ptr.dtype.element_ty), width, ROWS, KIND)
     # Gathering the results back meets more bank conflicts the wider the rows are. Past a point,
     # it is cheaper to work them out again in place.
-    x = columns if WIDTH <= _WIDEST_GATHERED_BACK else run
-    owners = None if WIDTH <= _WIDEST_GATHERED_BACK else owners_of(ROWS * COLS, ROWS, WIDTH)
+    x = columns if COLS <= _WIDEST_GATHERED_BACK else run
+    via = None if COLS <= _WIDEST_GATHERED_BACK else owners
     top = top_of(columns, 0, KIND)
     if KIND == "absmax":
-        out = round_to_int8(x, spread(127.0 / top, owners), 0, TO_INT)
+        out = round_to_int8(x, spread(127.0 / top, via), 0, TO_INT)
         store_values(scale_ptr, top / 127.0, 0, row, 1, rows, False)
     else:
         total = total_of(terms_of(columns, top, KIND), 0, KIND)
-        out = divide(terms_of(x, top, KIND, owners), total, KIND, owners)
-    if owners is None:
-        out = as_run(out.to(out_ptr.dtype.element_ty), WIDTH)
+        out = divide(terms_of(x, top, KIND, via), total, KIND, via)
+    if via is None:
+        out = as_run(out.to(out_ptr.dtype.element_ty), width, owners)
     store_values(out_ptr + start, out, 0, 0, 1, count, False)
 
 
@@ -87,9 +88,9 @@ def whole_rows(
     STAGES: tl.constexpr,
     TO_INT: tl.constexpr,
 ) -> None:
-    """A task is ROWS rows. FLAT moves them as one run of values, in which WIDEST is their width.
+    """A task is ROWS rows. With FLAT they move as one run, and `rows` alone is in units of UNIT.
 
-    Then it is `rows` that arrives in multiples of UNIT.
+    On NVIDIA, NARROWEST and WIDEST may bound the width.
     """
     if FLAT:
         rows *= UNIT
@@ -98,10 +99,15 @@ def whole_rows(
     if NARROWEST is not None:
         # Changes no value, but NVIDIA then drops the columns past WIDEST and most of the masks.
         width = clamp(width, NARROWEST, WIDEST)
+    GATHER: tl.constexpr = FLAT and NARROWEST is not None
+    if GATHER:
+        owners = owners_of(width, ROWS * COLS, ROWS)
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), num_stages=STAGES):
         row = task * ROWS
-        if FLAT and WIDEST < COLS:
-            _end_to_end(x_ptr, out_ptr, scale_ptr, row, rows, KIND, ROWS, COLS, WIDEST, TO_INT)
+        if GATHER:
+            _end_to_end(
+                x_ptr, out_ptr, scale_ptr, row, rows, width, owners, KIND, ROWS, COLS, TO_INT
+            )
         else:
             x = load_values(x_ptr, row, 0, stride, rows, width, ROWS, COLS, FLAT, KIND)
             if KIND == "absmax":

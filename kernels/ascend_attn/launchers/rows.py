@@ -31,6 +31,7 @@ NARROW = 31
 """The widest rows that Ascend reads as one long row. From here, even int8 fills its 32 bytes."""
 _VECTOR = 8  # 16-bit values in NVIDIA's widest access.
 _WIDEST_GATHERED = 255
+_MOST_GATHERED = 4096  # Values in a tile, which passes through shared memory.
 _ALIGNED_ROWS = 16  # So many rows of any width and dtype fill whole accesses.
 _WORTH_TWO_LAUNCHES = 2**22  # Values.
 _PARTS = 64  # A long row is dealt into this many parts at most, whatever the core count.
@@ -105,18 +106,8 @@ def _matrix(x: Tensor, width: int) -> Tensor:
     return with_dense_rows(x.reshape(-1, width))
 
 
-def _width_bucket(target: Target, width: int, unit: int) -> tuple[int, int]:
-    """One of a few ranges, so that a new width seldom compiles anything."""
-    power = triton.next_power_of_2(width)
-    if target.any_width:
-        step = max(power // 8, 32)
-    else:
-        step = power if unit >= _VECTOR else min(max(power // 16, 32), power)
-    return round_up(width, step) - step, round_up(width, step)
-
-
 def _is_flat(target: Target, x: Tensor) -> bool:
-    """Whether adjacent rows move as one run, for which a kernel is compiled for each width."""
+    """Whether adjacent rows move as one run."""
     width = x.shape[1]
     if target.any_width:
         return x.is_contiguous() and width <= NARROW
@@ -124,50 +115,65 @@ def _is_flat(target: Target, x: Tensor) -> bool:
     return x.is_contiguous() and target.gathers and misaligned and width <= _WIDEST_GATHERED
 
 
+def _columns(target: Target, width: int, unit: int, flat: bool) -> dict[str, int | None]:
+    """A tile's width, and bounds on a row's: one of a few, so that a new width seldom compiles."""
+    power = triton.next_power_of_2(width)
+    cols, narrowest, widest = power, None, None
+    if target.any_width:
+        cols = width if flat else round_up(width, max(power // 8, 32))
+    elif flat:
+        widest = round_up(width, step := max(power // 8, 1))
+        narrowest = widest - step + 1
+    elif unit < _VECTOR and power > 32:
+        widest = round_up(width, step := max(power // 16, 32))
+        narrowest = widest - step  # A multiple of `unit`, which keeps the accesses wide.
+    return {"COLS": cols, "NARROWEST": narrowest, "WIDEST": widest}
+
+
 def _in_two(x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str) -> None:
-    """Most rows as a run whose end is aligned, and then the last few."""
-    cut = len(x) // _ALIGNED_ROWS * _ALIGNED_ROWS
-    for part in (slice(cut), slice(cut, None)):
+    """Most rows as a run whose end is aligned, and then the rest, of which there is always some."""
+    cut = (len(x) - 1) // _ALIGNED_ROWS * _ALIGNED_ROWS
+    for part, multiple in ((slice(cut), _ALIGNED_ROWS), (slice(cut, None), 1)):
         scales = None if scale is None else scale.view(-1)[part]
-        _each_row(x[part], out.view(x.shape)[part], scales, kind=kind)
+        _each_row(x[part], out.view(x.shape)[part], scales, kind=kind, multiple=multiple)
 
 
 @planned
-def _each_row(device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str) -> Run:
-    """Of a `_matrix`, into dense results."""
+def _each_row(
+    device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str, multiple: int = 1
+) -> Run:
+    """Of a `_matrix`, into dense results. `multiple` is promised to divide the number of rows."""
     target, (rows, width), stride = device.target, x.shape, live_strides(x)[0]
-    unit, flat = row_unit(target, width, stride), _is_flat(target, x)
-    if flat and target.gathers and rows % _ALIGNED_ROWS and x.numel() >= _WORTH_TWO_LAUNCHES:
+    flat = _is_flat(target, x)
+    gathered = flat and target.gathers
+    if gathered and multiple == 1 and x.numel() >= _WORTH_TWO_LAUNCHES:
         return functools.partial(_in_two, kind=kind)
+    unit = 1 if flat else row_unit(target, width, stride)
     shared = {
         "stride": stride // unit,
-        "rows": rows,
+        "rows": rows // multiple,
         "width": width // unit,
         "KIND": kind,
-        "UNIT": unit,
+        "UNIT": unit * multiple,
     }
 
     def in_one_pass(config: Config) -> Run:
-        narrowest, widest = (width, width) if flat else _width_bucket(target, width, unit)
-        cols = widest if target.any_width else triton.next_power_of_2(widest)
-        least = 32 // out.element_size() if target.is_ascend else 1  # The compiler pads to this.
-        height = config.block_n // max(triton.next_power_of_2(cols), least)
-        options, sizes = dict(config.options), shared
-        if flat and target.gathers:
-            run = 1 if rows % _ALIGNED_ROWS else _ALIGNED_ROWS
-            sizes = shared | {"rows": rows // run, "UNIT": run}
+        columns = _columns(target, width, unit, flat)
+        options, values = dict(config.options), config.block_n
+        if gathered:
+            values = min(values, _MOST_GATHERED)
             # A single warp gathers by shuffling each of its registers for each value.
             options["num_warps"] = max(options.get("num_warps", 4), 2)
+        least = 32 // out.element_size() if target.is_ascend else 1  # The compiler pads to this.
+        height = values // max(triton.next_power_of_2(columns["COLS"]), least)
         return device.bind(
             whole_rows,
             "vector",
             options,
-            **sizes,
+            **shared,
+            **columns,
             tasks=triton.cdiv(rows, height),
             ROWS=height,
-            COLS=cols,
-            NARROWEST=narrowest if narrowest and not (flat or target.any_width) else None,
-            WIDEST=widest,
             FLAT=flat,
             STAGES=options.get("num_stages", 1),
             TO_INT=target.to_int,

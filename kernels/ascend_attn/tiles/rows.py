@@ -89,25 +89,24 @@ def _pick(source: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def as_columns(
-    run: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr
+    run: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    """Rows of WIDTH that lie end to end, as the padded columns of an fp32 tile."""
+    """Rows that lie end to end, as the padded columns of an fp32 tile."""
     down = tl.arange(0, run.numel // ROWS)[:, None]
-    columns = _pick(run, tl.arange(0, ROWS)[None, :] * WIDTH + tl.minimum(down, WIDTH - 1))
-    return tl.where(down < WIDTH, columns.to(tl.float32), NEG_INF if KIND == "softmax" else 0.0)
+    columns = _pick(run, tl.arange(0, ROWS)[None, :] * width + down)
+    return tl.where(down < width, columns.to(tl.float32), NEG_INF if KIND == "softmax" else 0.0)
 
 
 @triton.jit
-def owners_of(SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.arange(0, SIZE) // WIDTH, ROWS - 1)[None, :]
+def owners_of(width: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.arange(0, SIZE) // width, ROWS - 1)[None, :]
 
 
 @triton.jit
-def as_run(columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def as_run(columns: tl.tensor, width: tl.tensor, owners: tl.tensor) -> tl.tensor:
     """Undo `as_columns`."""
-    ROWS: tl.constexpr = columns.shape[1]
-    down = tl.arange(0, columns.numel)[None, :] % WIDTH
-    return _pick(columns, down * ROWS + owners_of(columns.numel, ROWS, WIDTH))
+    down = tl.minimum(tl.arange(0, columns.numel)[None, :] - owners * width, columns.shape[0] - 1)
+    return _pick(columns, down * columns.shape[1] + owners)
 
 
 @triton.jit

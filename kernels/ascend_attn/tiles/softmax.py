@@ -5,17 +5,15 @@ excluded key loses to any finite score, and `score - maximum` is never NaN.
 
 `log2_scale` is a positive factor per row that the scores still lack, times log2(e). NVIDIA applies
 it in the subtraction, for free. With `None` the scores are final and the exponent is natural:
-Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2. FUSED still gets such an
-exponent from one multiply-add, at the price of an error as large as the maximum's own rounding.
+Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2.
 """
 
 import triton
 import triton.language as tl
 
-from ascend_attn.tiles.floats import LOG2E, LOWEST, NEG_INF, exp, larger, row_maximum
+from ascend_attn.tiles.floats import LOWEST, NEG_INF, exp, larger, row_maximum
 
 _LN2 = tl.constexpr(0.6931471805599453)
-_WHOLE = tl.constexpr(2.0**23)  # From here up, a float has no fraction.
 
 
 @triton.jit
@@ -26,21 +24,12 @@ def softmax_start(ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor,
-    log2_scale: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: tl.tensor,
-    FUSED: tl.constexpr = False,
+    scores: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Take in a tile: its weights, the factor for all earlier ones, the new maximum and sum."""
     if log2_scale is None:
         new_max = larger(row_max, row_maximum(scores))
-        if FUSED:
-            # Scores that have lost their fractions stay unscaled, so their maximum cancels exactly.
-            gain = tl.where(tl.abs(new_max) < _WHOLE, LOG2E, 1.0)
-            weights = tl.exp2(scores * gain[:, None] - (new_max * gain)[:, None])
-        else:
-            weights = exp(scores - new_max[:, None])
+        weights = exp(scores - new_max[:, None])
         rescale = exp(row_max - new_max)
     else:
         new_max = larger(row_max, row_maximum(scores) * log2_scale)

@@ -112,18 +112,21 @@ def test_causal_left_padding_by_finfo_min_leaks_no_later_key(backend, check, row
     assert reference.relative_error(out[0, 0, 9], v[0, 0, :10].double().mean(0).cpu()) < 0.02
 
 
-@pytest.mark.parametrize("size", [-1e4, -8.3e6, -1e9, -1e12, 1e30])
-def test_a_bias_of_any_size_on_every_key_gives_the_mean_of_v(backend, size):
-    q, k, v = qkv(3, 300)
-    check_flash(q * 0, k, v, torch.full((300,), size, device=DEVICE))
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("size", [-1e4, -1e6, -1e7, 3e7, -5e8, -1e9, -1e12, 1e30])
+def test_small_steps_on_a_large_bias_keep_their_weights(backend, dtype, size):
+    """With no Q the scores are exact, and the maximum grows from tile to tile."""
+    q, k, v = qkv(3, 600, dtype=dtype)
+    keys = torch.arange(600, device=DEVICE)
+    check_flash(q * 0, k, v, size + 2.0 * (keys % 2 + keys // 250), sinks=randn(1) - 1e38)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_maximum_may_cross_2_to_the_23_between_tiles(backend, sign):
+def test_the_maximum_may_cross_2_to_the_29_between_tiles(backend, sign):
     """There NVIDIA changes how it takes the exponent."""
-    q, k, v = qkv(3, 600)
-    bias = torch.full((600,), sign * 2.0**23 - 1000, device=DEVICE)
-    bias[550:] += 2000
+    q, k, v = qkv(3, 600, dtype=torch.bfloat16)
+    bias = torch.full((600,), sign * 2.0**29 - 64, device=DEVICE)
+    bias[550:] += 128
     check_flash(q * 0, k, v, bias)
 
 

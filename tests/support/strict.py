@@ -21,6 +21,12 @@ def _gather(source, index, axis):
     return interpreter.TensorHandle(np.take_along_axis(source.data, index.data, axis), source.dtype)
 
 
+def _fma(x, y, z):
+    """Triton's interpreter rounds the product, which a GPU does not."""
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype)
+
+
 class StrictInterpreter(InterpreterDevice):
     """Every access stays inside one argument, and not even a masked address is below it."""
 
@@ -49,6 +55,7 @@ class StrictInterpreter(InterpreterDevice):
             create_masked_load=checked_load,
             create_masked_store=checked_store,
             create_gather=_gather,
+            create_fma=_fma,
         ):
             super().interpret(kernel, programs, *args)
 

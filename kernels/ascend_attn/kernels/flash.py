@@ -20,7 +20,7 @@ from ascend_attn.tiles.packing import (
     pick_block,
 )
 from ascend_attn.tiles.schedule import place_tile, visible_tiles
-from ascend_attn.tiles.softmax import softmax_finish, softmax_start, softmax_step
+from ascend_attn.tiles.softmax import fused_step, softmax_finish, softmax_start, softmax_step
 
 
 @kernel
@@ -102,6 +102,8 @@ def flash_forward(
         if seed_ptr is not None:
             q_codes = dropout_codes(seed_ptr, b * heads + h, row, BLOCK_M, QUERIES)
         row_max, row_sum = softmax_start(BLOCK_M)
+        if FUSED:
+            excess = tl.full([BLOCK_M], 0.0, tl.float32)
         acc = tl.full([BLOCK_M, BLOCK_DV], 0.0, tl.float32)
 
         for tile in range(tiles):
@@ -118,7 +120,10 @@ def flash_forward(
             )
             scores = mask_edges(scores, edges_ptr, lead, keys, first, last, BYPASS)
 
-            p, rescale, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum, FUSED)
+            if FUSED:
+                p, rescale, row_max, row_sum, excess = fused_step(scores, row_max, row_sum, excess)
+            else:
+                p, rescale, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
             p = round_to_format(p, P_FORMAT)
             if seed_ptr is not None:
                 k_codes = dropout_codes(seed_ptr, b * heads + h, col, BLOCK_N, KEYS)
@@ -128,6 +133,8 @@ def flash_forward(
             )
             acc = dot(p.to(v.dtype), v, acc * rescale[:, None])
 
+        if FUSED:
+            acc, row_sum = acc * tl.exp2(-excess)[:, None], row_sum * tl.exp2(-excess)
         if seed_ptr is not None:
             acc *= gain
         sink = None if sinks_ptr is None else tl.load(sinks_ptr + h)

@@ -104,6 +104,8 @@ def flash_attention(
     arguments |= score_arguments(target, problem, mask, alibi_slopes, options)
     unscaled_keys = arguments["SCALE_AT"] == "exponent" and masks.mask_form(mask) == "key"
     direct = unscaled_keys and device.has_assembly
+    wide_weights = keys.dtype == torch.bfloat16 and p_format is None
+    fused = wide_weights and arguments["SCALE_AT"] == "scores" and not target.is_ascend
     streamed = Streamed(target, problem.layout, k, v)
 
     def plan_pass(lengths: packing.Pass) -> Callable[..., Result]:
@@ -112,17 +114,20 @@ def flash_attention(
         def bind(config: Config) -> Callable[..., Result]:
             load, describe = streamed.bind(shape, config, lengths)
             tables = packing.bind_tables(device, problem, config.block_m, lengths)
+            compile_options = dict(config.options)
+            if config.descriptors and describe is None:
+                compile_options.pop("maxnreg", None)  # Pointers take registers of their own.
             launch = device.bind(
                 flash_forward,
                 "cube",
-                dict(config.options),
+                compile_options,
                 **arguments,
                 **problem.walk(config.block_m),
                 **masks.mask_arguments(mask, problem, config, direct),
                 BLOCK_M=config.block_m,
                 BLOCK_N=config.block_n,
                 LOAD=load,
-                FUSED=not target.is_ascend and keys.dtype != torch.float32,
+                FUSED=fused,
                 BYPASS=config.bypass,
                 P_FORMAT=p_format,
             )

@@ -11,9 +11,10 @@ Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2.
 import triton
 import triton.language as tl
 
-from ascend_attn.tiles.floats import LOWEST, NEG_INF, exp, larger, row_maximum
+from ascend_attn.tiles.floats import LOG2E, LOWEST, NEG_INF, exp, larger, row_maximum
 
 _LN2 = tl.constexpr(0.6931471805599453)
+_COARSE = tl.constexpr(2.0**29)  # From here, a score below the maximum has no weight in any base.
 
 
 @triton.jit
@@ -36,6 +37,24 @@ def softmax_step(
         weights = tl.exp2(scores * log2_scale[:, None] - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
     return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def fused_step(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, excess: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`softmax_step` on final scores, with each exponent from one of NVIDIA's multiply-adds.
+
+    Rounding the maximum's product leaves a row's weights and sums 2^excess times too large, which
+    the caller undoes at the end. `excess` lies within 32 of 0, so weights need the range of bf16.
+    """
+    new_max = larger(row_max, row_maximum(scores))
+    gain = tl.where(tl.abs(new_max) < _COARSE, LOG2E, 1.0)
+    shift = -(new_max * gain)
+    new_excess = tl.fma(new_max, gain, shift)
+    weights = tl.exp2(tl.fma(scores, gain[:, None], shift[:, None]))
+    rescale = tl.exp2((row_max - new_max) * LOG2E + (new_excess - excess))
+    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, 1), new_excess
 
 
 @triton.jit

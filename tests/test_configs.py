@@ -4,12 +4,13 @@ import json
 import multiprocessing
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ascend_attn.devices.ascend import ascend_target
-from ascend_attn.devices.cuda import cuda_target
+from ascend_attn.devices.cuda import cuda_target, resident_programs
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.toolchain.parts import PARTS
 from ascend_attn.tuning import lookup, store
@@ -168,3 +169,13 @@ def test_several_ranks_write_at_once(tmp_path):
         rank.join()
     assert [rank.exitcode for rank in ranks] == [0] * 4
     assert len(store.read(path)) == 40
+
+
+@pytest.mark.parametrize(
+    ("registers", "warps", "shared", "programs"),
+    [(168, 4, 73760, 3), (168, 4, 106552, 2), (174, 2, 8192, 4), (24, 1, 0, 32), (255, 8, 0, 1)],
+)
+def test_the_grid_on_hopper_is_what_a_multiprocessor_holds(registers, warps, shared, programs):
+    metadata = SimpleNamespace(num_warps=warps, shared=shared)
+    compiled = SimpleNamespace(n_regs=registers, metadata=metadata)
+    assert resident_programs(compiled, 228 * 1024, 2048) == programs

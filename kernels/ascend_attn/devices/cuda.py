@@ -12,7 +12,8 @@ from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 # Some older releases lack descriptors or gathers, abort on assembly that feeds a dot, or call a
 # compiled kernel without its constexprs.
 _RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
-_REGISTERS = 65536  # A multiprocessor.
+_SCHEDULERS = 4  # A multiprocessor. Each has registers of its own.
+_REGISTERS = 16384
 _RESERVED_BYTES = 1024  # Of shared memory, for each program.
 
 
@@ -29,6 +30,14 @@ def cuda_target(capability: int, multiprocessors: int) -> Target:
         assembly=_RECENT_TRITON,
         gathers=_RECENT_TRITON,
     )
+
+
+def resident_programs(compiled: Any, shared_bytes: int, threads: int) -> int:
+    """How many programs a multiprocessor holds at a time. One more would make a second wave."""
+    registers = -(-compiled.n_regs // 8) * 8 * 32
+    warps = min(_REGISTERS // registers * _SCHEDULERS, threads // 32)
+    by_memory = shared_bytes // (compiled.metadata.shared + _RESERVED_BYTES)
+    return max(int(min(warps // compiled.metadata.num_warps, by_memory, threads // 64)), 1)
 
 
 def describe_tiles(tensor: torch.Tensor, shape: Any, strides: Any, block: Any) -> Any:
@@ -68,7 +77,9 @@ class CudaDevice(Device):
                 compiled._init_handles()
         except (triton.TritonError, KeyError) as error:  # KeyError: an unknown option
             raise CompileError(str(error)) from error
-        grid = (self.target.cores(unit) * self._resident_programs(compiled), 1, 1)
+        threads = self._gpu.max_threads_per_multi_processor
+        each = resident_programs(compiled, self._shared_bytes, threads)
+        grid = (self.target.cores(unit) * each, 1, 1)
         index = self.index
         current_device = torch._C._cuda_getDevice
         current_stream = torch._C._cuda_getCurrentRawStream
@@ -86,18 +97,6 @@ class CudaDevice(Device):
                     kernel[grid](*args, **options)
 
         return run
-
-    def _resident_programs(self, compiled: Any) -> int:
-        """How many programs one multiprocessor holds at a time."""
-        threads = compiled.metadata.num_warps * 32
-        registers = -(-compiled.n_regs // 8) * 8 * threads
-        shared = compiled.metadata.shared + _RESERVED_BYTES
-        fits = min(
-            _REGISTERS // registers,
-            self._shared_bytes // shared,
-            self._gpu.max_threads_per_multi_processor // threads,
-        )
-        return max(int(fits), 1)
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self.index):

@@ -130,6 +130,15 @@ def test_the_maximum_may_cross_2_to_the_29_between_tiles(backend, sign):
     check_flash(q * 0, k, v, bias)
 
 
+@pytest.mark.tails
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("len_k", [256, 257])
+def test_a_float_key_mask_may_start_and_end_anywhere(backend, dtype, len_k):
+    """Whole tiles are read in place. A key past the end would score 0, far above the others."""
+    bias = (randn(2 * len_k + 1) - 30)[1:].view(2, 1, 1, len_k)
+    check_flash(*qkv(20, len_k, batch=2, dtype=dtype), bias)
+
+
 def test_two_huge_biases_are_told_apart(backend):
     q, k, v = qkv(3, 300)
     bias = torch.full((300,), LOWEST, device=DEVICE)

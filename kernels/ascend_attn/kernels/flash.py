@@ -78,6 +78,7 @@ def flash_forward(
     PRECISE_CAP: tl.constexpr,
     FUSED: tl.constexpr,
     MASK: tl.constexpr,
+    EDGES: tl.constexpr,
     BYPASS: tl.constexpr,
     P_FORMAT: tl.constexpr,
 ) -> None:
@@ -118,7 +119,8 @@ def flash_forward(
             scores = add_biases(
                 scores, slope, position + lead, mask_ptr, offset, mask_s, row, col, rows, cols, MASK
             )
-            scores = mask_edges(scores, edges_ptr, lead, keys, first, last, BYPASS)
+            if EDGES:
+                scores = mask_edges(scores, edges_ptr, lead, keys, first, last, BYPASS)
 
             if FUSED:
                 p, rescale, row_max, row_sum, excess = fused_step(scores, row_max, row_sum, excess)

@@ -102,8 +102,10 @@ def flash_attention(
     out, _ = problem.empty_outputs(torch.empty(0, dtype=keys.dtype, device="meta"))
     arguments = stride_arguments(problem.layout, q=q, k=k, v=v, out=out)
     arguments |= score_arguments(target, problem, mask, alibi_slopes, options)
-    unscaled_keys = arguments["SCALE_AT"] == "exponent" and masks.mask_form(mask) == "key"
-    direct = unscaled_keys and device.has_assembly
+    by_key = masks.mask_form(mask) == "key"
+    direct = by_key and arguments["SCALE_AT"] == "exponent" and device.has_assembly
+    # A key mask's padding removes the tail, but not the keys that Ascend's first tile repeats.
+    edges = target.is_ascend or not by_key or (problem.left, problem.right) != (None, None)
     wide_weights = keys.dtype == torch.bfloat16 and p_format is None
     fused = wide_weights and arguments["SCALE_AT"] == "scores" and not target.is_ascend
     streamed = Streamed(target, problem.layout, k, v)
@@ -128,6 +130,7 @@ def flash_attention(
                 BLOCK_N=config.block_n,
                 LOAD=load,
                 FUSED=fused,
+                EDGES=edges,
                 BYPASS=config.bypass,
                 P_FORMAT=p_format,
             )

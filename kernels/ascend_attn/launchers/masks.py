@@ -59,15 +59,15 @@ def mask_kind(problem: Problem, form: str | None, biased: bool = False) -> str:
 
 
 def padded_bias(mask: torch.Tensor, length: int, tile: int) -> torch.Tensor:
-    """A [b, h, length or 1] mask as a dense fp32 bias, in whole tiles."""
+    """A [b, h, length or 1] mask as a dense fp32 bias, padded to whole tiles with -inf."""
     shape = (*mask.shape[:2], round_up(length, tile))
-    bias = mask.new_empty(shape, dtype=torch.float32)
+    if mask.dtype != torch.bool and mask.shape == shape:
+        return mask.float().contiguous()
+    bias = mask.new_full(shape, -math.inf, dtype=torch.float32)
     if mask.dtype == torch.bool:
-        bias.fill_(-math.inf)[..., :length].masked_fill_(mask, 0)
-    elif shape[2] == length:
-        bias.copy_(mask)
+        bias[..., :length].masked_fill_(mask, 0)
     else:
-        bias.zero_()[..., :length] = mask
+        bias[..., :length] = mask
     return bias
 
 

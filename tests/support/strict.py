@@ -62,4 +62,5 @@ class StrictInterpreter(InterpreterDevice):
 
 def strict(target=None, **changes):
     """A strict interpreter for `target`, or else for a 20-core Ascend, with some facts changed."""
-    return StrictInterpreter(dataclasses.replace(target or ascend_target("cpu", 20, 40), **changes))
+    target = target or ascend_target("cpu", 20, 40)
+    return StrictInterpreter(dataclasses.replace(target, assembly=False, **changes))

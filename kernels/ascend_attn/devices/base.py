@@ -28,7 +28,7 @@ class Target:
     descriptors: bool = False
     """Whether tiles can be loaded through tensor descriptors (Hopper's TMA)."""
     assembly: bool = False
-    """Whether the compiler takes our pieces of NVIDIA's assembly."""
+    """Whether kernels may hold NVIDIA's assembly, which no interpreter can run."""
     gathers: bool = False
     """Whether picking from a tile by index is fast."""
     any_width: bool = False
@@ -45,16 +45,9 @@ class Target:
 class Device(ABC):
     """One place where kernels run."""
 
-    interprets = False
-
     def __init__(self, target: Target) -> None:
         self.target = target
         self._failures: dict[Hashable, str] = {}
-
-    @property
-    def has_assembly(self) -> bool:
-        """Whether kernels may hold NVIDIA's assembly, which the interpreter cannot run."""
-        return self.target.assembly and not self.interprets
 
     @abstractmethod
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:

@@ -12,8 +12,8 @@ from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 # Some older releases lack descriptors or gathers, abort on assembly that feeds a dot, or call a
 # compiled kernel without its constexprs.
 _RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
-_SCHEDULERS = 4  # A multiprocessor. Each has registers of its own.
-_REGISTERS = 16384
+_SCHEDULERS = 4  # In a multiprocessor.
+_REGISTERS = 16384  # Of each scheduler, which its warps cannot share with another's.
 _RESERVED_BYTES = 1024  # Of shared memory, for each program.
 
 
@@ -37,7 +37,8 @@ def resident_programs(compiled: Any, shared_bytes: int, threads: int) -> int:
     registers = -(-compiled.n_regs // 8) * 8 * 32
     warps = min(_REGISTERS // registers * _SCHEDULERS, threads // 32)
     by_memory = shared_bytes // (compiled.metadata.shared + _RESERVED_BYTES)
-    return max(int(min(warps // compiled.metadata.num_warps, by_memory, threads // 64)), 1)
+    slots = threads // 64  # However small the programs are.
+    return max(int(min(warps // compiled.metadata.num_warps, by_memory, slots)), 1)
 
 
 def describe_tiles(tensor: torch.Tensor, shape: Any, strides: Any, block: Any) -> Any:

@@ -123,8 +123,6 @@ def _wrap(value: Any, annotation: Any) -> Any:
 class InterpreterDevice(Device):
     """Runs the programs of `target`'s grid one after another, with that target's primitives."""
 
-    interprets = True
-
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
         return functools.partial(self.interpret, kernel, self.target.cores(unit))
 

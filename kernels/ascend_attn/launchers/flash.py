@@ -103,7 +103,7 @@ def flash_attention(
     arguments = stride_arguments(problem.layout, q=q, k=k, v=v, out=out)
     arguments |= score_arguments(target, problem, mask, alibi_slopes, options)
     by_key = masks.mask_form(mask) == "key"
-    direct = by_key and arguments["SCALE_AT"] == "exponent" and device.has_assembly
+    direct = by_key and arguments["SCALE_AT"] == "exponent" and target.assembly
     # A key mask's padding removes the tail, but not the keys that Ascend's first tile repeats.
     edges = target.is_ascend or not by_key or (problem.left, problem.right) != (None, None)
     wide_weights = keys.dtype == torch.bfloat16 and p_format is None

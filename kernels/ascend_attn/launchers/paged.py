@@ -172,7 +172,7 @@ def _plan(
         seen = min(seen, problem.left + mean_tokens)
 
     pv = "integer" if cache.is_int8 else "float"
-    if arguments["UNIT"] == 16 and device.has_assembly and x.v is not None:
+    if arguments["UNIT"] == 16 and target.assembly and x.v is not None:
         pv = "pairs" if x.v.data_ptr() % 2 == 0 else pv
     one_token = problem.len_q <= (requests.batch if ragged else 1)
     walk = problem

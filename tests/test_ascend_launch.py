@@ -1,6 +1,7 @@
 """The real Ascend launch path, on a stand-in for the driver."""
 
 import itertools
+import os
 import warnings
 
 import pytest
@@ -21,6 +22,7 @@ from ascend_attn.tuning.store import Entry
 from ascend_attn.workloads.attention import Attention
 from ascend_attn.workloads.base import Floor, Size
 from support.process import python
+from support.vendor import PRINTED, fake_compiler
 
 pytestmark = pytest.mark.ascend
 B3 = PARTS["Ascend910B3"]
@@ -95,11 +97,12 @@ torch._register_device_module("npu", npu)
 assert devices.best() == torch.device("npu:2")
 device = devices.of(torch.device("npu:5"))
 assert (type(device).__name__, device.index, device.npu) == ("AscendDevice", 5, npu)
-assert device.target == devices.ascend_target("Ascend910B1", 24, 48)
+assert device.target == devices.ascend_target("Ascend910B1", 24, 48, "1.1")
 """
 
 
-def test_an_npu_tensor_gets_its_own_device_from_torch_npu():
+def test_an_npu_tensor_gets_its_own_device_and_the_compiler_on_the_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(fake_compiler(tmp_path, PRINTED["1.1"]).parent), os.pathsep)
     python("-c", ON_AN_NPU)
 
 

@@ -7,14 +7,17 @@ import torch
 import triton
 
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
+from ascend_attn.devices.releases import NEWEST, RELEASES, compiler_in_use, compiler_release
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
 ND = 2
 _PLAIN_FORMATS = (-1, 0, 1, ND, 30)  # CANN's undefined, NCHW, NHWC, ND and NCDHW: strides hold.
 
 
-def ascend_target(name: str, cube_cores: int, vector_cores: int) -> Target:
+def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str = NEWEST) -> Target:
     """An A2 or A3 part. Its conversions are native: the magic ones only add vector passes."""
+    if compiler not in RELEASES:
+        raise ValueError(f"compiler is {compiler!r}; accepted: {', '.join(RELEASES)}")
     return Target(
         "ascend",
         name,
@@ -23,13 +26,18 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int) -> Target:
         to_float="native",
         to_int="saturate",
         any_width=bool(FOR_ASCEND),
+        compiler=compiler,
     )
 
 
 class AscendDevice(Device):
-    """NPU number `index`. `npu` stands for `torch.npu`, which torch_npu registers."""
+    """NPU number `index`.
 
-    def __init__(self, index: int, npu: Any = None) -> None:
+    `npu` stands for `torch.npu`, which torch_npu registers, and `compiler` for the release of the
+    compiler that Triton-Ascend calls.
+    """
+
+    def __init__(self, index: int, npu: Any = None, compiler: str | None = None) -> None:
         if not FOR_ASCEND:
             raise RuntimeError(
                 "the tensors are on an NPU, but the installed Triton has no Ascend backend; "
@@ -41,7 +49,10 @@ class AscendDevice(Device):
             driver = triton.runtime.driver.active
             cores = driver.utils.get_device_properties(index)
             name = driver.get_current_target().arch
-        super().__init__(ascend_target(name, cores["num_aicore"], cores["num_vectorcore"]))
+        compiler = compiler or compiler_release(compiler_in_use())
+        super().__init__(
+            ascend_target(name, cores["num_aicore"], cores["num_vectorcore"], compiler)
+        )
 
     def storage_format(self, tensor: torch.Tensor) -> int:
         """CANN's number for the order of a tensor's elements in memory."""

@@ -33,6 +33,8 @@ class Target:
     """Whether picking from a tile by index is fast."""
     any_width: bool = False
     """Whether a tile's width need not be a power of two."""
+    compiler: str | None = None
+    """The release of Huawei's compiler, as a key of `releases.RELEASES`. None on a GPU."""
 
     @property
     def is_ascend(self) -> bool:

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from ascend_attn import devices
 from ascend_attn.devices import Run, Unit
 from ascend_attn.devices.ascend import ND, AscendDevice
+from ascend_attn.devices.releases import NEWEST
 from ascend_attn.toolchain.parts import Part
 from ascend_attn.tuning import lookup
 from ascend_attn.tuning.config import Config, ShapeClass
@@ -115,13 +116,13 @@ class _Compiled:
 class StandInNpu(AscendDevice):
     """Records each launch in `launches`, and runs nothing. The tensors stay on the CPU."""
 
-    def __init__(self, part: Part, index: int = 0) -> None:
+    def __init__(self, part: Part, index: int = 0, compiler: str = NEWEST) -> None:
         self.part = part
         self.driver = Driver(part)
         self.launches: list[Launch] = []
         self._kernels: dict[Any, Any] = {}
         self._chosen: tuple[ShapeClass | None, Config | None] = None, None
-        super().__init__(index, self.driver)
+        super().__init__(index, self.driver, compiler)
 
     def storage_format(self, tensor: torch.Tensor) -> int:
         return ND

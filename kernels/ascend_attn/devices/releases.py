@@ -1,0 +1,71 @@
+"""The releases of Huawei's compiler, and the CANN and Triton-Ascend releases that go with each.
+
+From AscendNPU-IR's version_compatibility.md and Triton-Ascend's release notes.
+"""
+
+import functools
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Release:
+    """Three releases that the vendor ships for each other."""
+
+    compiler: str
+    """Of `bishengir-compile`, which PyPI has as `ascendnpu-ir`."""
+    cann: str
+    triton_ascend: str
+
+
+RELEASES = {
+    release.compiler: release
+    for release in (
+        Release("1.0", "8.5", "3.2.0"),
+        Release("1.1", "9.0", "3.2.1"),
+        Release("1.2", "9.1", "3.2.2"),
+    )
+}
+"""By compiler release, oldest first."""
+OLDEST, *_, NEWEST = RELEASES
+
+
+def numbers(release: str) -> tuple[int, ...]:
+    """The major and minor number of a release such as "8.3.RC1", for comparing."""
+    return tuple(int(number) for number in re.findall(r"\d+", release)[:2])
+
+
+@functools.cache
+def compiler_version(path: str | Path) -> str:
+    """The version that the `bishengir-compile` at `path` prints. Release 1.0 prints 0.1.0."""
+    try:
+        done = subprocess.run(
+            [path, "--version"], capture_output=True, text=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise RuntimeError(
+            f"Huawei's compiler bishengir-compile cannot be run ({error}); source CANN's set_env.sh"
+        ) from error
+    found = re.search(r"bishengir-compile (?:version )?(\d+\.\d+\S*)", done.stdout)
+    if found is None:
+        printed = " ".join((done.stdout + done.stderr).split())[:300]
+        raise RuntimeError(f"`{path} --version` names no release of bishengir-compile: {printed!r}")
+    return found[1]
+
+
+def compiler_release(path: str | Path) -> str:
+    """The key in `RELEASES` of the compiler at `path`. A later one counts as the newest."""
+    found = numbers(compiler_version(path))
+    return next((known for known in reversed(RELEASES) if numbers(known) <= found), OLDEST)
+
+
+def compiler_in_use() -> str:
+    """The path of the `bishengir-compile` that Triton-Ascend calls."""
+    from triton.backends.ascend.utils import _get_npucompiler_path
+
+    # Triton-Ascend 3.2.0 looks on PATH. Later releases prefer a copy in their own package, and
+    # return the environment for it too.
+    found = _get_npucompiler_path()
+    return str(found if isinstance(found, str) else found[0])

@@ -3,12 +3,15 @@
 import json
 import multiprocessing
 import os
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from ascend_attn import devices, workloads
+from ascend_attn.autotune.candidates import cuda_configs
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.devices.cuda import cuda_target, resident_programs
 from ascend_attn.launchers.flash import FLASH
@@ -17,6 +20,7 @@ from ascend_attn.tuning import lookup, store
 from ascend_attn.tuning.config import TUNABLES, Config, ShapeClass
 from ascend_attn.tuning.store import ConfigError
 from support.configs import entry_for
+from support.strict import strict
 
 VERSION_1 = Path(__file__).parent / "data" / "configs_v1.json"
 """A file as users stored it. It never changes, and every release has to read it whole."""
@@ -33,6 +37,7 @@ def user_file(tmp_path, monkeypatch):
     lookup.installed.cache_clear()
 
 
+@pytest.mark.filterwarnings("error")
 def test_version_1_opens_whole_and_survives_a_rewrite(tmp_path):
     first, second, _ = entries = store.read(VERSION_1)
     assert (first.config, first.source, first.note) == (TUNED, "modelled", "für später")
@@ -77,6 +82,7 @@ def test_no_shipped_ascend_config_claims_a_measurement():
     )
 
 
+@pytest.mark.filterwarnings("error")
 def test_every_part_can_be_named_in_a_file(tmp_path):
     names = [*PARTS, "Ascend910B2C", "Ascend910B4-1", "Ascend950PR_9599", "sm_120"]
     store.write(tmp_path / "all.json", [entry_for(name, CAUSAL, TUNED) for name in names])
@@ -123,6 +129,10 @@ def test_a_byte_order_mark_or_crlf_changes_nothing(tmp_path, encoding):
         ('"cuda"', '"sm_9O"', '"device" is "sm_9O"'),
         ('"multibuffer"', '"BLOCK_M"', 'entry 1: "options" has "BLOCK_M"'),
         (": false}", ": [1]}", 'entry 1: "options" is'),
+        ('loop": 4', 'loop": 1000000', 'entry 1: the option "tile_mix_vector_loop" is 1000000'),
+        ('loop": 4', 'loop": -1', "entry 1: the option .* is -1; accepted: 0 to 1024"),
+        (": false}", ": 4294967296}", 'entry 1: the option "multibuffer" is 4294967296'),
+        ('"block_m": 64', '"block_m": 1e999', 'entry 1: "block_m" is Infinity'),
     ],
 )
 def test_a_broken_file_is_named_with_its_key_and_is_not_overwritten(tmp_path, old, new, words):
@@ -132,6 +142,86 @@ def test_a_broken_file_is_named_with_its_key_and_is_not_overwritten(tmp_path, ol
     with pytest.raises(ConfigError, match=rf"mine\.json.*{words}"):
         store.save(path, entry_for("ascend", CAUSAL, TUNED))
     assert path.read_text("utf-8") == text
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        (lambda: "[" * 1200 + "]" * 1200, "nested more than 16 levels"),
+        (lambda: "[" * 900 + "]" * 900, "nested more than 16 levels"),
+        (lambda: '{"a":' * 100_000 + "1" + "}" * 100_000, "nested more than 16 levels"),
+        (lambda: "9" * 5000, "a number of 5000 digits"),
+        (lambda: "-" + "9" * 400, "a number of 400 digits"),
+        (lambda: "64" + " " * 2**24, "too large"),
+        (lambda: json.dumps(dict.fromkeys(range(200_000), 1)), '"block_m" is {"0": 1'),
+    ],
+)
+def test_an_absurd_file_is_refused_by_name_in_a_few_words(tmp_path, value, words):
+    path = tmp_path / "mine.json"
+    text = VERSION_1.read_text("utf-8").replace('"block_m": 64', f'"block_m": {value()}')
+    path.write_text(text, "utf-8")
+    with pytest.raises(ConfigError, match=rf"mine\.json.*{words}") as caught:
+        store.read(path)
+    assert len(str(caught.value)) < len(str(path)) + 200
+
+
+@pytest.mark.parametrize(
+    ("device", "op", "config", "words"),
+    [
+        ("Ascend910b", "flash_attention", TUNED, '"device" is "Ascend910b"'),
+        ("Ascend901B3", "flash_attention", TUNED, '"device" is "Ascend901B3"'),
+        ("Ascend910_9328", "flash_attention", TUNED, '"device" is "Ascend910_9328"'),
+        ("sm_9", "flash_attention", TUNED, '"device" is "sm_9"'),
+        ("ascend", "paged_attention", Config(16, 64, True), 'paged_attention ignores "bypass"'),
+        ("cuda", "quantize", Config(16, descriptors=True), 'quantize ignores "descriptors"'),
+    ],
+)
+def test_a_doubtful_entry_loads_with_a_warning(tmp_path, device, op, config, words):
+    entries = [*store.read(VERSION_1), store.Entry(device, {"op": (op,)}, config)]
+    store.write(tmp_path / "mine.json", entries)
+    with pytest.warns(UserWarning, match=rf"mine\.json: entry 4: {words}"):
+        assert store.read(tmp_path / "mine.json") == entries
+
+
+def test_many_doubtful_entries_give_one_warning(tmp_path):
+    store.write(tmp_path / "mine.json", [entry_for("sm_9", CAUSAL, TUNED)] * 100)
+    with pytest.warns(UserWarning, match="entry 5: [^;]*; and 95 more$") as caught:
+        store.read(tmp_path / "mine.json")
+    assert len(caught) == 1
+
+
+def test_neither_the_shipped_nor_the_tuners_configs_give_a_warning(tmp_path):
+    tuned = [
+        entry_for("sm_90", shape, config)
+        for suite in workloads.suites().values()
+        for shape in suite.tunable.shapes()
+        for config in cuda_configs(shape, suite.has_dot, True)[:1]
+    ]
+    store.write(tmp_path / "tuned.json", tuned)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for path in (tmp_path / "tuned.json", *lookup.shipped_folder().glob("*/*.json")):
+            assert store.read(path)
+
+
+@pytest.mark.parametrize("op", workloads.suites())
+def test_the_list_of_ops_that_read_the_flags(op):
+    read = set()
+
+    class Watched(Config):
+        def __getattribute__(self, name):
+            read.add(name)
+            return super().__getattribute__(name)
+
+    suite, device = workloads.suites()[op], strict(cuda_target(90, 6), descriptors=False)
+    device.load = lambda *_: lambda *_: None
+    config = Watched(suite.tunable.block_m[0], suite.tunable.block_n[0])
+    table = lookup.Table([store.Entry("cuda", {"op": (op,)}, config)])
+    with devices.using(device), lookup.using(table):
+        suite.workload(next(suite.tunable.shapes())).small().prepare(torch.device("cpu"))()
+    assert "options" in read
+    flags = {"bypass", "descriptors"}
+    assert read & flags == (flags if op in store.OPS_WITH_FLAGS else set())
 
 
 def test_saving_replaces_the_same_class_and_keeps_the_rest(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 
 from ascend_attn.tuning.config import DTYPES, Config, ShapeClass
+from ascend_attn.tuning.store import OPS_WITH_FLAGS
 from ascend_attn.workloads.base import Floor
 
 _L0C_BYTES = 128 * 1024
@@ -67,8 +68,9 @@ def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Co
 
     size = 1 if shape.op.startswith("int8") else DTYPES[shape.dtype].itemsize
     width = min(shape.head_dim, 512)
+    has_flags = shape.op in OPS_WITH_FLAGS
     # Making descriptors takes the host longer than a short call takes the GPU.
-    descriptors = descriptors and size < 4 and shape.length != "short"
+    descriptors = has_flags and descriptors and size < 4 and shape.length != "short"
     # Accumulators a thread. Exact fp32 dots unroll into scalar code, which is slow to compile.
     least, most = (16, 40) if size == 4 else (64, 192 if width <= 256 else 288)
     smallest = 16 if size == 4 else 64 if width <= 128 else 32
@@ -82,9 +84,9 @@ def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Co
             and shared <= _SHARED_BYTES
         ):
             options = (("num_warps", warps), ("num_stages", stages))
-            found.append(Config(m, n, True, descriptors, options))
+            found.append(Config(m, n, has_flags, descriptors, options))
             # A limit on registers can make room for as many programs as shared memory holds.
             limit = _REGISTERS // (_SHARED_BYTES // shared * 32 * warps) // 8 * 8
             if size < 4 and limit < 256 and limit - accumulators in _OTHER_REGISTERS:
-                found.append(Config(m, n, True, descriptors, (*options, ("maxnreg", limit))))
+                found.append(Config(m, n, has_flags, descriptors, (*options, ("maxnreg", limit))))
     return found

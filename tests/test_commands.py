@@ -86,6 +86,15 @@ def test_demo_names_what_is_wrong_with_a_file(tmp_path, capsys, tensors, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("name", "exists"), [("qkv.pt", True), ("qkv", True), ("qkv.npz", False)])
+def test_demo_says_which_files_it_takes(tmp_path, capsys, monkeypatch, name, exists):
+    monkeypatch.setattr(activations, "from_model", lambda *_: pytest.fail("taken for a model"))
+    if exists:
+        (tmp_path / name).touch()
+    assert cli.main(["demo", str(tmp_path / name)]) == 2
+    assert re.search(rf"{name}: this type of file .* a \.safetensors file", capsys.readouterr().err)
+
+
 def test_doctor_on_a_sound_install():
     assert "flash attention is right" in python("-c", DOCTOR, "doctor").stdout
 

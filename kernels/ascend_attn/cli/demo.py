@@ -16,6 +16,12 @@ from ascend_attn.timing import device_name
 from ascend_attn.tuning.config import DTYPES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_SOURCES = (
+    "the name or folder of a Hugging Face text model, a .safetensors file that holds q, k and v "
+    "as [B, H, S, D], or 'builtin'"
+)
+# A model's name may hold a dot too, so a missing file can only be told by a well-known suffix.
+_OTHER_TENSOR_FILES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npy", ".npz")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         nargs="?",
-        help="a Hugging Face text model, a .safetensors file of q, k and v as [B, H, S, D], or "
-        f"'builtin' (default: {DEFAULT_MODEL}, or built-in tensors if it cannot be had)",
+        help=f"{_SOURCES}. No other type of file is read "
+        f"(default: {DEFAULT_MODEL}, or built-in tensors if it cannot be had)",
     )
     add(
         "--tokens",
@@ -48,6 +54,8 @@ def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
             layers = activations.synthetic(arguments.tokens)
         elif source.endswith(".safetensors"):
             layers = activations.from_file(Path(source), arguments.causal)
+        elif source.endswith(_OTHER_TENSOR_FILES) or Path(source).is_file():
+            raise ValueError(f"this type of file is not read; accepted: {_SOURCES}")
         else:
             layers = activations.from_model(source, arguments.tokens)
     except ImportError as error:

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -248,10 +249,19 @@ def test_a_cache_row_that_does_not_exist_is_neither_read_nor_written(size):
     assert_same_bits(caches, before)
 
 
-def test_a_refused_call_writes_nothing():
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("num_splits", -1),
+        ("softcap", math.inf),
+        ("softmax_scale", math.nan),
+        ("window_size", (2**63, 0)),
+    ],
+)
+def test_a_refused_call_writes_nothing(name, value):
     new, caches = randn(1, 1, 1, 16), torch.zeros(2, 1, 16, 1, 16, device=DEVICE)
-    with pytest.raises(ValueError, match="num_splits"):
-        compat.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=0, num_splits=-1)
+    with pytest.raises(ValueError, match=name):
+        compat.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=0, **{name: value})
     assert not caches.any()
 
 
@@ -272,6 +282,20 @@ def test_the_longest_length_may_be_a_tensor():
     assert_same_bits(got, want)
 
 
+@pytest.mark.parametrize(
+    "form",
+    [list, torch.tensor, ints, np.array, lambda sides: tuple(torch.tensor(sides))],
+    ids=["list", "tensor", "int32_on_the_device", "array", "two_tensors"],
+)
+@pytest.mark.parametrize(("sides", "window"), [((2, 0), (2, 0)), ((-1, 1), (None, 1))])
+def test_the_window_may_be_any_pair_of_integers(form, sides, window):
+    qkv, cu, options = randn(1, 7, 3, 1, 16), ints([0, 7]), {"window_size": form(sides)}
+    want, _ = exact(*qkv.unbind(2), window=window)
+    assert_close(compat.flash_attn_qkvpacked_func(qkv, **options), want)
+    assert_close(compat.flash_attn_varlen_qkvpacked_func(qkv[0], cu, 7, **options), want[0])
+    assert_close(compat.flash_attn_with_kvcache(*qkv.unbind(2), **options), want)
+
+
 X = torch.zeros(1, 16, 1, 16, device=DEVICE)
 NEW = {"k": X[:, :1], "v": X[:, :1], "cache_seqlens": 0}
 
@@ -280,6 +304,11 @@ NEW = {"k": X[:, :1], "v": X[:, :1], "cache_seqlens": 0}
     ("name", "options"),
     [
         ("window_size", {"window_size": (None, 0)}),
+        ("window_size", {"window_size": ints([1, 2, 3])}),
+        ("window_size", {"window_size": ints([[1, 2]])}),
+        ("window_size", {"window_size": ints(1)}),
+        ("window_size", {"window_size": ints([1, 2]).float()}),
+        ("window_size", {"window_size": ints([1, 0]).bool()}),
         ("k and v", {"k": X}),
         ("cache_seqlens", {"k": X, "v": X}),
         ("cache_seqlens", {"cache_seqlens": ints([1, 2])}),

@@ -6,15 +6,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ascend_attn.launchers.checks import check_scale, shown
+
 Align = Literal["top_left", "bottom_right"] | int
-Layout = Literal["BHSD", "BSHD"]
+Layout = Literal["BHSD", "BSHD", "BNSD", "BSND"]
 Window = tuple[int | None, int | None]
 PV = Literal["int8", "float"]
 
 
 def refuse(name: str, value: Any, accepted: str) -> TypeError:
-    shown = f"a {type(value).__name__}" if isinstance(value, Tensor) else repr(value)[:80]
-    return TypeError(f"{name} is {shown}; accepted: {accepted}")
+    given = f"a {type(value).__name__}" if isinstance(value, Tensor) else shown(value)
+    return TypeError(f"{name} is {given}; accepted: {accepted}")
 
 
 def check_tensors(required: int, **tensors: Any) -> None:
@@ -31,20 +33,38 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, (int, torch.SymInt, numbers.Integral)) and not isinstance(value, bool)
 
 
-def _int64(name: str, value: Any) -> Any:
-    # Comparing a symbolic integer would add a guard to the compiled graph.
-    if not torch.compiler.is_compiling() and type(value) is int and not -(2**62) <= value < 2**63:
-        raise ValueError(f"{name} has the integer {value}; accepted: what fits in 64 bits")
+def is_outside(value: Any, least: int, most: int) -> bool:
+    """False for a symbolic integer, since comparing one would add a guard to the compiled graph."""
+    is_symbolic = torch.compiler.is_compiling() or isinstance(value, torch.SymInt)
+    return not is_symbolic and not least <= int(value) <= most
+
+
+def integer(name: str, value: Any, accepted: str = "an integer or None") -> Any:
+    """An integer that the dispatcher can carry. The op checks its own, narrower range."""
+    if not is_integer(value):
+        raise refuse(name, value, accepted)
+    if is_outside(value, -(2**62), 2**63 - 1):
+        raise ValueError(f"{name} has the integer {shown(value)}, which is out of range")
     return value
 
 
-def number(name: str, value: Any) -> Any:
+def number(name: str, value: Any, accepted: str = "a number or None") -> Any:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
-        raise refuse(name, value, "a number or None")
+        raise refuse(name, value, accepted)
     try:
         return float(value)
     except OverflowError:
         raise ValueError(f"{name} is too large for a float") from None
+
+
+def named_scale(name: str, value: Any) -> Any:
+    """A scale that a drop-in takes under another name, which its errors must use."""
+    if value is None:
+        return None
+    scale = number(name, value)
+    if not torch.compiler.is_compiling():
+        check_scale(name, scale)
+    return scale
 
 
 def on_host(value: Any) -> Any:
@@ -66,17 +86,16 @@ def geometry(causal: Any, align: Any, scale: Any, window: Any, layout: Any) -> d
     if isinstance(align, str):
         if align != "top_left":
             options["align"] = align
-    elif is_integer(align):
-        options["offset"] = _int64("align", align)
     else:
-        raise refuse("align", align, "'top_left', 'bottom_right' or an integer")
+        options["offset"] = integer("align", align, "'top_left', 'bottom_right' or an integer")
     if scale is not None:
         options["scale"] = number("scale", scale)
     if window is not None:
         is_pair = isinstance(window, (tuple, list)) and len(window) == 2
         if not is_pair or not all(side is None or is_integer(side) for side in window):
             raise refuse("window", window, "(left, right), each an integer or None; or None")
-        options["window_left"], options["window_right"] = (_int64("window", x) for x in window)
+        for name, side in zip(("window_left", "window_right"), window, strict=True):
+            options[name] = None if side is None else integer("window", side)
     if layout != "BHSD":
         options["layout"] = typed("layout", layout, str)
     return options

@@ -1,6 +1,5 @@
 """Flash attention."""
 
-import numbers
 from typing import Any, Literal
 
 from torch import Tensor
@@ -12,7 +11,6 @@ from ascend_attn.api.arguments import (
     check_tensors,
     geometry,
     number,
-    refuse,
     typed,
 )
 from ascend_attn.launchers.dropout import draw_seed
@@ -30,9 +28,7 @@ def add_weight_options(
     if p_format is not None:
         options["p_format"] = typed("p_format", p_format, str)
     if type(dropout_p) is not float:
-        if isinstance(dropout_p, bool) or not isinstance(dropout_p, numbers.Real):
-            raise refuse("dropout_p", dropout_p, "a number from 0 to 1")
-        dropout_p = float(dropout_p)
+        dropout_p = number("dropout_p", dropout_p, "a number from 0 to 1")
     if dropout_p == 0:
         return None
     options["dropout_p"] = dropout_p
@@ -76,7 +72,8 @@ def flash_attention(
         sinks: [Hq] logits that join the softmax and have no value.
         dropout_p: The share of weights to zero, with the rest scaled up. Follows torch.manual_seed.
         p_format: Rounds the weights to this 8-bit format before they meet v. Has no backward pass.
-        layout: "BSHD" swaps the head and sequence axes of q, k, v and the output.
+        layout: "BSHD" swaps the head and sequence axes of q, k, v and the output. Ascend's
+            spellings, "BNSD" and "BSND", mean "BHSD" and "BSHD".
         return_lse: Whether to return the log-sum-exp of the scores too, as fp32 [B, Hq, Sq].
 
     Returns:

@@ -33,7 +33,7 @@ def merge_attention(
     outs: Sequence[Tensor] | Tensor,
     lses: Sequence[Tensor] | Tensor,
     *,
-    layout: Literal["BHSD", "BSHD", "THD"] = "BHSD",
+    layout: Literal["BHSD", "BSHD", "THD", "BNSD", "BSND", "TND"] = "BHSD",
 ) -> tuple[Tensor, Tensor]:
     """Combine attention of the same queries over disjoint sets of keys. Differentiable.
 
@@ -43,7 +43,7 @@ def merge_attention(
     Args:
         outs: Each part's output. Parts that are already stacked on a first axis are not copied.
         lses: Each part's log-sum-exp in fp32: [B, H, S], or [H, tokens] with "THD".
-        layout: The axes of one output.
+        layout: The axes of one output. The heads may be written H or, as Ascend does, N.
 
     Returns:
         (out, lse) of attention over all the keys.

@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from ascend_attn.api.arguments import check_tensors, is_integer, refuse, typed
+from ascend_attn.api.arguments import check_tensors, integer, typed
 from ascend_attn.ops import rows as ops
 
 
@@ -32,6 +32,6 @@ def quantize_absmax(x: Tensor, block: int | None = None) -> tuple[Tensor, Tensor
     columns, on a further axis; the last block may be short.
     """
     check_tensors(1, x=x)
-    if block is not None and not is_integer(block):
-        raise refuse("block", block, "a positive integer or None")
+    if block is not None:
+        integer("block", block, "a positive integer or None")
     return ops.quantize_absmax(x, block=block)

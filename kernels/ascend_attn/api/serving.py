@@ -9,7 +9,7 @@ from ascend_attn.api.arguments import (
     Window,
     check_tensors,
     geometry,
-    is_integer,
+    integer,
     number,
     refuse,
     typed,
@@ -24,9 +24,7 @@ def _options(causal: Any, scale: Any, window: Any, softcap: Any, num_splits: Any
     if softcap is not None:
         options["softcap"] = number("softcap", softcap)
     if num_splits is not None:
-        if not is_integer(num_splits):
-            raise refuse("num_splits", num_splits, "an integer or None")
-        options["num_splits"] = num_splits
+        options["num_splits"] = integer("num_splits", num_splits)
     return options
 
 

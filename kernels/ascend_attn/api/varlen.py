@@ -10,8 +10,7 @@ from ascend_attn.api.arguments import (
     Window,
     check_tensors,
     geometry,
-    is_integer,
-    refuse,
+    integer,
     typed,
 )
 from ascend_attn.api.flash import PFormat, add_weight_options
@@ -19,10 +18,7 @@ from ascend_attn.ops import flash, int8
 
 
 def _hints(**longest: Any) -> dict[str, Any]:
-    for name, value in longest.items():
-        if value is not None and not is_integer(value):
-            raise refuse(name, value, "an integer or None")
-    return {name: value for name, value in longest.items() if value is not None}
+    return {name: integer(name, value) for name, value in longest.items() if value is not None}
 
 
 def flash_attention_varlen(
@@ -58,6 +54,7 @@ def flash_attention_varlen(
         k: [key tokens, Hkv, D].
         v: [key tokens, Hkv, Dv].
         cu_seqlens_q: [B + 1] int32 or int64, ascending: where each sequence starts, then the end.
+            torch_npu's `actual_seq_qlen` lacks the leading zero, so put one before it.
         cu_seqlens_k: The same for keys.
         max_seqlen_q: About how long the longest sequence is. It chooses a config, and cuts nothing.
         max_seqlen_k: The same for keys.

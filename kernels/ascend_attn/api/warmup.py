@@ -11,6 +11,7 @@ from ascend_attn import devices
 from ascend_attn.api.arguments import refuse
 from ascend_attn.api.flash import flash_attention
 from ascend_attn.api.int8 import int8_attention
+from ascend_attn.launchers.checks import own_layout
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.launchers.masks import compact, mask_form
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
@@ -27,7 +28,7 @@ def _resized(x: Tensor, axis: int, size: int) -> Tensor:
 
 def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Calls like the one with these keywords, which reach the kernels of every length."""
-    axis, mask = 1 if given.get("layout") == "BSHD" else 2, given.get("attn_mask")
+    axis, mask = own_layout(given.get("layout", "BHSD")).index("S"), given.get("attn_mask")
     # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
     lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1]})
     sizes = [(2, len_k) for len_k in lengths]

@@ -1,14 +1,36 @@
 """flash-attn 2's functions for dense and packed batches."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import check_tensors, is_integer, number, on_host, refuse
+from ascend_attn.api.arguments import (
+    check_tensors,
+    integer,
+    is_integer,
+    is_outside,
+    named_scale,
+    number,
+    on_host,
+    refuse,
+)
+from ascend_attn.launchers.checks import shown
 
-WindowSize = tuple[int, int]
+WindowSize = Sequence[int | Tensor] | Tensor
+
+
+def _window(window_size: Any) -> tuple[int | None, ...]:
+    """The original only indexes `window_size`, so callers also pass tensors and arrays."""
+    is_array = getattr(window_size, "shape", None) == (2,)
+    sides = window_size.tolist() if is_array else window_size
+    sides = [on_host(side) for side in sides] if isinstance(sides, (tuple, list)) else []
+    if len(sides) != 2 or not all(is_integer(side) for side in sides):
+        accepted = "two integers (left, right) in a tuple, list or tensor, with -1 for no bound"
+        raise refuse("window_size", window_size, accepted)
+    return tuple(None if side < 0 else integer("window_size", side) for side in sides)
 
 
 def score_options(
@@ -19,13 +41,10 @@ def score_options(
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
     """Our keywords for flash-attn's, which switch a window side off by -1 and the cap by 0."""
-    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
-    if not is_pair or not all(is_integer(side) for side in window_size):
-        raise refuse("window_size", window_size, "(left, right), each an integer, -1 for no bound")
     return {
-        "scale": on_host(softmax_scale),
+        "scale": named_scale("softmax_scale", on_host(softmax_scale)),
         "causal": causal,
-        "window": tuple(None if side < 0 else side for side in window_size),
+        "window": _window(window_size),
         "softcap": None if number("softcap", softcap) <= 0 else softcap,
         "alibi_slopes": alibi_slopes,
         "return_lse": True,
@@ -40,8 +59,8 @@ def their_lse(lse: Tensor) -> Tensor:
 def _check_no_probabilities(dropout_p: float, return_attn_probs: bool) -> None:
     if return_attn_probs and dropout_p != 0:
         raise ValueError(
-            f"return_attn_probs is True with dropout_p={dropout_p}; the probabilities are never "
-            "stored, so it is accepted only with dropout_p=0"
+            f"return_attn_probs is True with dropout_p={shown(dropout_p)}; the probabilities are "
+            "never stored, so it is accepted only with dropout_p=0"
         )
 
 
@@ -113,7 +132,7 @@ def flash_attn_varlen_func(
             q, k, v, cu_seqlens_q, cu_seqlens_k, align="bottom_right", **options
         )
     elif dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}; with a block_table it must be 0")
+        raise ValueError(f"dropout_p is {shown(dropout_p)}; with a block_table it must be 0")
     else:
         out, lse = ascend_attn.paged_attention(
             q, k, v, cu_seqlens_k.diff(), block_table, cu_seqlens_q=cu_seqlens_q, **options
@@ -138,6 +157,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on qkv: [tokens, 3, H, D]. The other arguments are the same."""
     q, k, v = _unpack("qkv", qkv, 4, 3)
+    max_seqlen = on_host(max_seqlen)
+    if is_integer(max_seqlen) and is_outside(max_seqlen, 0, 2**63 - 1):
+        raise ValueError(f"max_seqlen is {shown(max_seqlen)}; accepted: 0 to 2^63 - 1")
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs
     )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import Layout, check_tensors, is_integer, number, refuse
-from ascend_attn.launchers.checks import check_broadcasts, check_choice
+from ascend_attn.api.arguments import Layout, check_tensors, is_integer, is_outside, number, refuse
+from ascend_attn.launchers.checks import LARGEST_INDEX, check_broadcasts, check_choice, shown
 
 _UNBOUNDED = 2**31 - 1
 _COMPRESSED_MASK = (2048, 2048)
@@ -66,7 +66,8 @@ def npu_fusion_attention(
             raise refuse(name, given, "an integer")
     if seed or offset:
         raise ValueError(
-            f"seed is {seed} and offset {offset}; accepted: 0, as dropout follows torch.manual_seed"
+            f"seed is {shown(seed)} and offset {shown(offset)}; accepted: 0, as dropout follows "
+            "torch.manual_seed"
         )
     if not 0 < number("keep_prob", keep_prob) <= 1:
         raise ValueError(f"keep_prob is {keep_prob}; accepted: above 0, up to 1")
@@ -121,6 +122,12 @@ class _Band:
         if not self.shift:
             return {"align": self.align, "window": self.window}
         start = len_k - len_q if self.align == "bottom_right" else 0
+        if is_outside(start + self.shift, -LARGEST_INDEX, LARGEST_INDEX):
+            name = "pre_tockens" if self.shift > 0 else "next_tockens"
+            raise ValueError(
+                f"{name} is {shown(-abs(self.shift))}; accepted: a band that starts within 2^30 "
+                "keys of the diagonal"
+            )
         return {"align": start + self.shift, "window": self.window}
 
 
@@ -139,7 +146,7 @@ def _split_heads(
     def mismatch(rule: str) -> ValueError:
         shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
         return ValueError(
-            f"query, key and value have shapes {shapes}, and head_num is {heads}; {rule}"
+            f"query, key and value have shapes {shapes}, and head_num is {shown(heads)}; {rule}"
         )
 
     if any(x.dim() != _AXES[layout] for x in inputs):
@@ -169,7 +176,8 @@ def _visibility(
         raise TypeError(f"atten_mask has dtype {atten_mask.dtype}; accepted: bool or uint8")
     if mode in (0, 4) and before + after < 0:
         raise ValueError(
-            f"pre_tockens is {before} and next_tockens {after}; their sum cannot be negative"
+            f"pre_tockens is {shown(before)} and next_tockens {shown(after)}; their sum cannot be "
+            "negative"
         )
     if mode < 2:
         band = _Band("top_left", before, after) if mode == 0 else _Band("top_left")
@@ -202,19 +210,27 @@ def _lengths(boundaries: list[int]) -> list[int]:
     return [end - start for start, end in itertools.pairwise(boundaries)]
 
 
+def _from_zero(name: str, ends: Any) -> list[int]:
+    try:
+        return [0, *map(int, ends)]
+    except (OverflowError, ValueError):
+        raise ValueError(f"{name} is {shown(ends)}; accepted: integers") from None
+
+
 def _boundaries(ends_q: Any, ends_k: Any, len_q: int, len_k: int) -> tuple[list[int], list[int]]:
     """Cumulative lengths with a leading zero, and without the trailing zeros of unused entries."""
     if ends_q is None or ends_k is None or len(ends_q) != len(ends_k):
         raise ValueError(
             "input_layout='TND' needs actual_seq_qlen and actual_seq_kvlen, of equal length"
         )
-    cu_q, cu_k = ([0, *map(int, ends)] for ends in (ends_q, ends_k))
+    cu_q, cu_k = _from_zero("actual_seq_qlen", ends_q), _from_zero("actual_seq_kvlen", ends_k)
     while len(cu_q) > 2 and cu_q[-1] == cu_k[-1] == 0:
         del cu_q[-1], cu_k[-1]
     for name, cu, total in (("actual_seq_qlen", cu_q, len_q), ("actual_seq_kvlen", cu_k, len_k)):
         if len(cu) < 2 or any(n < 0 for n in _lengths(cu)) or cu[-1] > total:
             raise ValueError(
-                f"{name} is {cu[1:]}; accepted: the cumulative end of each sequence, up to {total}"
+                f"{name} is {shown(cu[1:])}; accepted: the cumulative end of each sequence, up "
+                f"to {total}"
             )
     return cu_q, cu_k
 

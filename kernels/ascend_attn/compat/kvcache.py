@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import check_tensors, is_integer
+from ascend_attn.api.arguments import check_tensors, is_integer, is_outside
 from ascend_attn.compat.flash_attn import WindowSize, score_options, their_lse
-from ascend_attn.launchers.checks import INDEX_DTYPES
+from ascend_attn.launchers.checks import INDEX_DTYPES, check_softcap, shown
 from ascend_attn.launchers.requests import PAGE_MULTIPLE, check_splits
 from ascend_attn.ops.registry import without_backward
 
@@ -43,7 +43,10 @@ def flash_attn_with_kvcache(
     for name, x in per_request.items():
         if x is not None and block_table is not None:
             raise ValueError(f"{name} and block_table are both given; give only one of them")
+    # `paged_attention` checks these too, but by then the cache has been written.
     check_splits(num_splits or None)
+    if not torch.compiler.is_compiling():
+        check_softcap(options["softcap"])
     if cache_leftpad is not None and num_splits not in (0, 1):
         raise ValueError(f"num_splits is {num_splits}; with cache_leftpad it must be 0 or 1")
     if k is not None and cache_seqlens is None:
@@ -59,6 +62,8 @@ def flash_attn_with_kvcache(
     capacity = page_size * (1 if block_table is None else block_table.shape[1])
     lengths: Any = capacity if cache_seqlens is None else cache_seqlens
     if is_integer(lengths):
+        if is_outside(lengths, -(2**31), 2**31 - 1):
+            raise ValueError(f"cache_seqlens is {shown(lengths)}; accepted: what fits in int32")
         lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
     _check_indices(batch, 1, cache_seqlens=lengths)
     # Choosing rows of a cache is paging with one page for each request.

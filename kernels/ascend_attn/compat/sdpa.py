@@ -13,6 +13,7 @@ from torch import Tensor
 
 import ascend_attn
 from ascend_attn.api.arguments import check_tensors, on_host, typed
+from ascend_attn.launchers.checks import shown
 
 _NAME = "scaled_dot_product_attention"
 
@@ -107,7 +108,7 @@ def _attend(
     options: dict[str, Any] = {"causal": typed("is_causal", is_causal, bool), "scale": scale}
     if dropout_p != 0:
         if int8:
-            raise ValueError(f"dropout_p is {dropout_p}; int8 attention accepts only 0")
+            raise ValueError(f"dropout_p is {shown(dropout_p)}; int8 attention accepts only 0")
         options["dropout_p"] = dropout_p
     check_tensors(3, query=query, key=key, value=value)
     outer = _outer_axes(query, key, value, typed("enable_gqa", enable_gqa, bool))

@@ -1,6 +1,5 @@
 """Checking an attention call's arguments, and the sizes and bounds that follow from them."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +11,13 @@ from ascend_attn.launchers.checks import (
     check_broadcasts,
     check_choice,
     check_like,
+    check_scale,
+    check_softcap,
     exceeds,
 )
 
 Result = tuple[torch.Tensor, torch.Tensor]
 """The output and its LSE."""
-_LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def bhsd(sizes: Any, layout: str) -> tuple[Any, ...]:
@@ -160,15 +160,14 @@ def check_problem(
     if align not in ("top_left", "bottom_right"):
         raise ValueError(f"align is {align!r}; accepted: 'top_left', 'bottom_right' or an integer")
     if isinstance(offset, int) and abs(offset) > LARGEST_INDEX:
-        raise ValueError(f"align is {offset}; accepted integers: -2^30 to 2^30")
-    for side in (window_left, window_right):
+        raise ValueError(f"align is {offset}; accepted as an integer offset: -2^30 to 2^30")
+    for name, side in (("window_left", window_left), ("window_right", window_right)):
         if side is not None and side < 0:
             raise ValueError(
-                f"window is ({window_left}, {window_right}); a side cannot be negative, "
+                f"window is ({window_left}, {window_right}); {name} cannot be negative, "
                 "and None leaves it unbounded"
             )
-    if scale is not None and not abs(scale) <= _LARGEST_FLOAT:
-        raise ValueError(f"scale is {scale}; accepted: a finite float32 number, or None")
+    check_scale("scale", scale)
 
     problem = Problem(
         keys,
@@ -192,12 +191,7 @@ def check_score_options(
     alibi_slopes: torch.Tensor | None,
     sinks: torch.Tensor | None,
 ) -> None:
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(
-            f"softcap is {softcap}; it must be positive and finite, or None for no cap"
-        )
-    if softcap is not None and not 1e-30 <= softcap <= 1e30:
-        raise ValueError(f"softcap is {softcap}; accepted: 1e-30 to 1e30, or None for no cap")
+    check_softcap(softcap)
     per_head, per_batch = (problem.heads,), (problem.keys.batch, problem.heads)
     for name, tensor, shapes in (
         ("alibi_slopes", alibi_slopes, [per_head, per_batch]),

@@ -14,6 +14,7 @@ from ascend_attn.launchers.checks import (
     check_p_format,
     check_shape,
     exceeds,
+    shown,
 )
 from ascend_attn.launchers.problem import (
     Keys,
@@ -52,7 +53,8 @@ class Requests(NamedTuple):
 def check_splits(num_splits: int | None) -> None:
     if num_splits is not None and not 1 <= num_splits <= MOST_SPLITS:
         raise ValueError(
-            f"num_splits is {num_splits}; accepted: 1 to {MOST_SPLITS}, or None to have it chosen"
+            f"num_splits is {shown(num_splits)}; accepted: 1 to {MOST_SPLITS}, or None to have it "
+            "chosen"
         )
 
 

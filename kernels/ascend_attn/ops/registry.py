@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ascend_attn.launchers.checks import own_layout
+
 _Key = torch._C.DispatchKey
 _launchers: dict[str, Callable[..., Any]] = {}
 
@@ -65,11 +67,24 @@ def autocast_to(dtype: torch.dtype, tensors: Any) -> Any:
     return tree_map_only(Tensor, cast, tensors)
 
 
+def _with_own_layout(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The launchers know only one spelling of each layout."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        if "layout" in options:
+            options["layout"] = own_layout(options["layout"])
+        return function(*args, **options)
+
+    return call
+
+
 def define(
     schema: str, real: Callable[..., Any], fake: Callable[..., Any], autocast: int = 0
 ) -> Any:
     """Define an op for every device. Under autocast its first `autocast` arguments are cast."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    if "str layout" in schema:
+        real, fake = _with_own_layout(real), _with_own_layout(fake)
     _launchers[name] = real
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ascend_attn::{name}", fake, lib=library)

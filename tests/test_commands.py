@@ -95,6 +95,23 @@ def test_demo_says_which_files_it_takes(tmp_path, capsys, monkeypatch, name, exi
     assert re.search(rf"{name}: this type of file .* a \.safetensors file", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"demo builtin --tokens {2**63}",
+        "check --timeout 3000000",
+        "check --jobs 100000",
+        "tune --all --timeout 3000000",
+        "tune --all --jobs 100000",
+        f"tune --shape 1,1,{2**63},64",
+    ],
+)
+def test_a_number_that_is_too_large_is_refused_by_its_flag(capsys, command):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(command.split())
+    assert re.search(rf"{command.split()[-2]}: \d+ is too large", capsys.readouterr().err)
+
+
 def test_doctor_on_a_sound_install():
     assert "flash attention is right" in python("-c", DOCTOR, "doctor").stdout
 

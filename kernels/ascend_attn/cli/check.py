@@ -9,7 +9,7 @@ from typing import Any
 
 import ascend_attn_doctor
 from ascend_attn import devices, workloads
-from ascend_attn.cli.common import positive, progress, table
+from ascend_attn.cli.common import processes, progress, table, timeout
 from ascend_attn.devices.interpreter import InterpreterWarning
 from ascend_attn.isolation import Outcome, Workers
 from ascend_attn.timing import median_seconds
@@ -24,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, default=Path("ascend-attn-report.md"), help="default: %(default)s")
     add(
         "--timeout",
-        type=positive,
+        type=timeout,
         default=300,
         metavar="SECONDS",
         help="for one case (default: 300)",
     )
-    add("--jobs", type=positive, default=1, help="cases at a time (default: 1)")
+    add("--jobs", type=processes, default=1, help="cases at a time (default: 1)")
 
 
 def _describe(_: None) -> tuple[str, str]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ascend_attn.launchers.checks import LARGEST_INDEX
 from ascend_attn.workloads.base import Size
 
 
@@ -12,10 +13,21 @@ class UsageError(Exception):
     """Something that the user can mend. It is shown without a traceback."""
 
 
-def positive(text: str) -> int:
+def positive(text: str, most: int = LARGEST_INDEX) -> int:
     if not text.strip().isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    if int(text) > most:
+        raise argparse.ArgumentTypeError(f"{text[:40]} is too large; accepted: 1 to {most}")
     return int(text)
+
+
+def timeout(text: str) -> int:
+    """A timeout. The system counts one in 32-bit milliseconds."""
+    return positive(text, 2_000_000)
+
+
+def processes(text: str) -> int:
+    return positive(text, 1024)
 
 
 def size(text: str) -> Size:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ascend_attn import devices, workloads
 from ascend_attn.autotune.search import Journal, Search
-from ascend_attn.cli.common import UsageError, positive, progress, size
+from ascend_attn.cli.common import UsageError, positive, processes, progress, size, timeout
 from ascend_attn.isolation import Workers
 from ascend_attn.timing import device_name
 from ascend_attn.toolchain.compiler import compiler_path
@@ -72,14 +72,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--timeout",
-        type=positive,
+        type=timeout,
         default=180,
         metavar="SECONDS",
         help="for one candidate (default: 180)",
     )
     add(
         "--jobs",
-        type=positive,
+        type=processes,
         default=min(len(os.sched_getaffinity(0)), 8),
         help="compiling processes",
     )

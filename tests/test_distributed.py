@@ -74,7 +74,7 @@ class Case:
         return [torch.randn(self.batch, *s, generator=generator).to(self.dtype) for s in shapes]
 
     def swap(self, x):
-        return x if self.layout == "BHSD" else x.transpose(1, 2)
+        return x if self.layout in ("BHSD", "BNSD") else x.transpose(1, 2)
 
 
 def run_rank(case, ulysses):
@@ -149,6 +149,11 @@ def test_uneven_shards_with_joint_tokens_and_one_kv_head(ranks, size, ulysses, c
     dtype = torch.float32 if size == 2 else torch.bfloat16
     case = Case(lengths, (ulysses, 1), causal, joint=5, dtype=dtype, scale=0.4, layout="BSHD")
     check(ranks, ulysses, case)
+
+
+@pytest.mark.parametrize("layout", ["BNSD", "BSND"])
+def test_ascends_spellings_of_the_layouts(ranks, layout):
+    check(ranks, 2, Case((7, 9), layout=layout))
 
 
 @pytest.mark.parametrize(("size", "heads"), [(2, (2, 2)), (2, (9, 3)), (4, (6, 2))], ids=str)

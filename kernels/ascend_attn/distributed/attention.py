@@ -11,6 +11,7 @@ from ascend_attn.distributed.checks import Call, Lengths, check_together
 from ascend_attn.distributed.peers import Peers
 from ascend_attn.distributed.ring import ring_attention
 from ascend_attn.distributed.routes import even_spans, move
+from ascend_attn.launchers.checks import own_layout
 from ascend_attn.ops.registry import autocast_to
 
 
@@ -92,7 +93,7 @@ def context_parallel_attention(
         The output for this rank's queries; with `joint_qkv`, (that, the joint tokens' output).
     """
     ulysses, ring = Peers("ulysses_group", ulysses_group), Peers("ring_group", ring_group)
-    qkv, joint = (q, k, v), joint_qkv
+    qkv, joint, layout = (q, k, v), joint_qkv, own_layout(layout)
     kind = q.device.type if isinstance(q, Tensor) else "cpu"
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         # What the ops would do, done before the tensors travel.

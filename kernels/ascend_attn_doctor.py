@@ -136,10 +136,10 @@ def _kernel() -> Iterator[Finding]:
 
 
 def _compiler() -> Iterator[Finding]:
-    from ascend_attn.toolchain.compiler import ToolchainError, compiler_path
+    from ascend_attn.toolchain.install import ToolchainError, find_compiler
 
     try:
-        compiler_path()
+        find_compiler()
     except ToolchainError as error:
         yield Finding(
             "note", "offline compiler", f"only compile-check and modelled tuning need it: {error}"

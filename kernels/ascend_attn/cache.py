@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gzip
 import hashlib
 import json
 import os
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +29,8 @@ def fingerprint(*parts: str) -> str:
 def read(name: str) -> Any:
     """What was written under `name`, or `None`."""
     try:
-        return json.loads((folder() / name).read_bytes())
-    except (OSError, ValueError):
+        return json.loads(gzip.decompress((folder() / name).read_bytes()))
+    except (OSError, EOFError, ValueError, zlib.error):
         return None
 
 
@@ -37,6 +39,6 @@ def write(name: str, value: Any) -> None:
     path = folder() / name
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(value, file)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(gzip.compress(json.dumps(value).encode(), 3))
         os.replace(file.name, path)

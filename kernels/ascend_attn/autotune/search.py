@@ -7,7 +7,7 @@ from typing import Any
 
 from ascend_attn import cache, devices, workloads
 from ascend_attn.autotune import candidates, trials
-from ascend_attn.autotune.trials import Trial
+from ascend_attn.autotune.trials import Offline, Trial
 from ascend_attn.isolation import Outcome, Workers
 from ascend_attn.tuning.config import Config
 from ascend_attn.workloads.base import Workload
@@ -35,16 +35,20 @@ class Journal:
 
 
 class Search:
-    """Scores configs in seconds: modelled for `part`, or with `None` measured on the device."""
+    """Scores configs in seconds: modelled for `offline`, or with `None` measured on the device."""
 
     def __init__(
-        self, part: str | None, workers: Workers, journal: Journal, show: Callable[[str], None]
+        self,
+        offline: Offline | None,
+        workers: Workers,
+        journal: Journal,
+        show: Callable[[str], None],
     ) -> None:
-        self._part, self._workers, self._journal, self._show = part, workers, journal, show
+        self._offline, self._workers, self._journal, self._show = offline, workers, journal, show
 
     def run(self, work: Sequence[Workload]) -> Iterator[tuple[Workload, Scores]]:
         """Each workload, with the score of every config that passed."""
-        if self._part is not None:
+        if self._offline is not None:
             yield from ((workload, self._modelled(workload)) for workload in work)
             return
         # Compiling takes longest and may overlap, so all of it comes before any timing.
@@ -55,9 +59,9 @@ class Search:
 
     def best(self, scores: Scores, others: Sequence[Workload]) -> Config | None:
         """The fastest config that also passes on `others`, which are checked and not timed."""
-        check = trials.verify if self._part is None else trials.model
+        check = trials.verify if self._offline is None else trials.model
         for config in sorted(scores, key=scores.__getitem__):
-            if all(self._step(check, [Trial(w, config, self._part)]) for w in others):
+            if all(self._step(check, [Trial(w, config, self._offline)]) for w in others):
                 return config
         return None
 
@@ -82,10 +86,13 @@ class Search:
     def _has_dot(workload: Workload) -> bool:
         return workloads.suites()[workload.shape.op].has_dot
 
-    @staticmethod
-    def _ascend_rounds(workload: Workload) -> list[list[Config]]:
-        suite = workloads.suites()[workload.shape.op]
-        return candidates.ascend_rounds(workload.shape, suite.has_dot, suite.floor(workload.shape))
+    def _ascend_rounds(self, workload: Workload) -> list[list[Config]]:
+        shape, offline = workload.shape, self._offline
+        release = (
+            offline.compiler.release if offline else devices.of(devices.best()).target.compiler
+        )
+        floor = workloads.floor(shape, str(release))
+        return candidates.ascend_rounds(shape, self._has_dot(workload), floor)
 
     def _first_candidates(self, workload: Workload) -> list[Config]:
         target, shape = devices.of(devices.best()).target, workload.shape
@@ -111,7 +118,7 @@ class Search:
         scores: Scores = {}
 
         def any_overlaps(configs: Iterable[Config]) -> bool:
-            found = self._step(trials.model, (Trial(workload, c, self._part) for c in configs))
+            found = self._step(trials.model, (Trial(workload, c, self._offline) for c in configs))
             scores.update({config: seconds for config, (seconds, _) in found.items()})
             return any(overlapped for _, overlapped in found.values())
 

@@ -1,18 +1,17 @@
 """Judging one config on one workload. These run in worker processes."""
 
 import functools
-import warnings
 from typing import NamedTuple
 
 import torch
 
-from ascend_attn import devices, workloads
-from ascend_attn.devices.interpreter import InterpreterWarning
+from ascend_attn import devices, testing, workloads
 from ascend_attn.isolation import Refusal
 from ascend_attn.launchers.plan import NoConfigError
 from ascend_attn.timing import median_seconds
 from ascend_attn.toolchain import check, cost
 from ascend_attn.toolchain.compiler import compile_source
+from ascend_attn.toolchain.install import Compiler
 from ascend_attn.toolchain.parts import PARTS
 from ascend_attn.toolchain.standin import StandInNpu
 from ascend_attn.tuning import lookup
@@ -27,11 +26,18 @@ class Score(NamedTuple):
     """Whether, by the compiler's output, all units of a core work at the same time."""
 
 
+class Offline(NamedTuple):
+    """An Ascend part and a compiler, on a machine that need not have the part."""
+
+    part: str
+    compiler: Compiler
+
+
 class Trial(NamedTuple):
     workload: Workload
     config: Config
-    part: str | None = None
-    """The Ascend part to model, or `None` to use this machine's device."""
+    offline: Offline | None = None
+    """What to model, or `None` to use this machine's device."""
 
     def table(self) -> lookup.Table:
         """The candidate for its op, and the shipped configs for any other launch."""
@@ -41,12 +47,13 @@ class Trial(NamedTuple):
 
 
 def _check_output(workload: Workload, device: torch.device, table: lookup.Table) -> None:
-    with lookup.using(table), warnings.catch_warnings():
-        warnings.simplefilter("ignore", InterpreterWarning)
+    with lookup.using(table):
         try:
             error = workload.error(device)
         except NoConfigError as failure:
             raise Refusal(f"does not compile: {failure.__cause__}") from None
+        except testing.EmulationError as fault:
+            raise Refusal(f"miscompiled: {fault}") from None
     if not error <= 1:
         raise Refusal(f"wrong output: {error:.3g} times the allowed error")
 
@@ -65,19 +72,24 @@ def measure(trial: Trial) -> Score:
 
 
 @functools.cache
-def _stand_in(part: str) -> StandInNpu:
-    return StandInNpu(PARTS[part])
+def _stand_in(offline: Offline) -> StandInNpu:
+    return StandInNpu(PARTS[offline.part], compiler=offline.compiler.release)
 
 
 def model(trial: Trial) -> Score:
-    """A candidate's modelled time, if every variant meets its floor and its output is right."""
-    assert trial.part is not None
-    npu, shape, table = _stand_in(trial.part), trial.workload.shape, trial.table()
+    """A candidate's modelled time, if every variant meets its floor and is right on the emulator."""
+    assert trial.offline is not None
+    part, compiler = trial.offline
+    npu, shape, table = _stand_in(trial.offline), trial.workload.shape, trial.table()
     for workload in [*workloads.suites()[shape.op].variants(shape), trial.workload]:
         launches = [x for x in check.record(npu, workload, table) if x.shape == shape]
-        compiled = [check.Checked(x, workload, compile_source(x.source)) for x in launches]
+        compiled = [
+            check.Checked(x, workload, compile_source(x.source, compiler), compiler.release)
+            for x in launches
+        ]
         if faults := [fault for checked in compiled for fault in checked.faults()]:
             raise Refusal(faults[0])
-    _check_output(trial.workload.small(), torch.device("cpu"), table)
+    with testing.emulate(part, compiler.path):
+        _check_output(trial.workload.small(), torch.device("cpu"), table)
     seconds = sum(cost.estimate(checked, npu.part).total for checked in compiled)
     return Score(seconds, all(checked.report.overlapped for checked in compiled))

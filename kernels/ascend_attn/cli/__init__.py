@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import ascend_attn
 from ascend_attn.cli import check, compile_check, demo, tune
 from ascend_attn.cli.common import UsageError
-from ascend_attn.toolchain.compiler import ToolchainError
+from ascend_attn.toolchain.install import ToolchainError
 from ascend_attn.tuning.store import ConfigError
 from ascend_attn_doctor import doctor
 

@@ -1,6 +1,7 @@
 """Test and time the kernels on this machine's device, and write a report to attach to a bug."""
 
 import argparse
+import functools
 import os
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 import ascend_attn_doctor
 from ascend_attn import devices, workloads
-from ascend_attn.cli.common import processes, progress, table, timeout
+from ascend_attn.cli.common import Emulation, processes, progress, running, table, timeout
 from ascend_attn.devices.interpreter import InterpreterWarning
 from ascend_attn.isolation import Outcome, Workers
 from ascend_attn.timing import median_seconds
@@ -30,18 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for one case (default: 300)",
     )
     add("--jobs", type=processes, default=1, help="cases at a time (default: 1)")
+    Emulation.add_arguments(parser)
 
 
 def _describe(_: None) -> tuple[str, str]:
     return devices.best().type, "\n".join(map(str, ascend_attn_doctor.examine()))
 
 
-def _test(case: Workload) -> tuple[float, list[str]]:
-    with warnings.catch_warnings(record=True) as caught:
+def _test(emulation: Emulation | None, case: Workload) -> tuple[float, list[str]]:
+    with warnings.catch_warnings(record=True) as caught, running(emulation) as device:
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", InterpreterWarning)
         warnings.simplefilter("ignore", DeprecationWarning)
-        return case.error(devices.best()), [str(warning.message) for warning in caught]
+        return case.error(device), [str(warning.message) for warning in caught]
 
 
 def _time_ours(workload: Workload) -> float:
@@ -88,9 +90,19 @@ def _speed_row(workers: Workers, workload: Workload) -> list[Any]:
     return [workload, "ok", f"{ours.value * 1e3:.3f}", name, *times]
 
 
+def _speed(workers: Workers, suites: list[Suite], interpreted: bool) -> tuple[str, int]:
+    """The table of times, and how many calls failed."""
+    size = _INTERPRETER_SIZE if interpreted else None
+    rows = [_speed_row(workers, call) for suite in suites for call in _benchmarks(suite, size)]
+    speed = table(["call", "result", "ms", "peer", "peer ms", "speed-up"], rows)
+    if interpreted:
+        speed = f"These are the interpreter's times, and say nothing of any device.\n\n{speed}"
+    return speed, sum(row[1] == "FAIL" for row in rows)
+
+
 def run(arguments: argparse.Namespace) -> int:
     suites = [workloads.suites()[op] for op in arguments.op or workloads.suites()]
-    failures = 0
+    emulation, failures = Emulation.asked(arguments), 0
     # The report grows as the run goes, so that even a lost machine leaves one.
     with (
         arguments.output.open("w", encoding="utf-8") as report,
@@ -101,30 +113,27 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"## {title}\n\n{body}\n", file=report, flush=True)
             os.fsync(report.fileno())
 
-        described = workers.call(_describe, None)
-        kind, machine = described.value or (None, f"FAIL {described.error}")
+        if emulation:
+            kind, machine = None, f"Every case runs on {emulation}. No NPU is used."
+        else:
+            described = workers.call(_describe, None)
+            kind, machine = described.value or (None, f"FAIL {described.error}")
         failures += "FAIL" in machine
         section("Machine", f"```\n{machine}\n```")
         print(machine, flush=True)
         for suite in suites:
             rows = []
-            for case, outcome in workers.map(_test, suite.cases()):
+            for case, outcome in workers.map(functools.partial(_test, emulation), suite.cases()):
                 rows.append(_case_row(case, outcome))
                 progress(f"{rows[-1][1]:<5}{case}  {rows[-1][3]}")
             failures += sum(row[1] == "FAIL" for row in rows)
             section(suite.tunable.name, table(["case", "result", "error / allowed", "notes"], rows))
 
-        size = _INTERPRETER_SIZE if kind == "cpu" else None
-        rows = [
-            _speed_row(workers, workload)
-            for suite in suites
-            for workload in _benchmarks(suite, size)
-        ]
-        failures += sum(row[1] == "FAIL" for row in rows)
-        speed = table(["call", "result", "ms", "peer", "peer ms", "speed-up"], rows)
-        if kind == "cpu":
-            speed = f"These are the interpreter's times, and say nothing of any device.\n\n{speed}"
-        section("Speed", speed)
+        if not emulation:
+            speed, failed = _speed(workers, suites, interpreted=kind == "cpu")
+            failures += failed
+            section("Speed", speed)
+            print(f"\n{speed}")
         section("Result", f"{failures} failed")
-    print(f"\n{speed}\n\n{failures} failed. The report is in {arguments.output}")
+    print(f"\n{failures} failed. The report is in {arguments.output}")
     return 1 if failures else 0

@@ -1,11 +1,17 @@
 """Arguments and output that several commands share."""
 
 import argparse
+import contextlib
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import torch
+
+from ascend_attn import devices, testing
 from ascend_attn.launchers.checks import LARGEST_INDEX
+from ascend_attn.toolchain.install import find_compiler
+from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.workloads.base import Size
 
 
@@ -41,6 +47,56 @@ def size(text: str) -> Size:
             f"{text!r} is not B,H,S,D or B,H,Hkv,Sq,Sk,D with H a multiple of Hkv"
         )
     return Size(*numbers)
+
+
+def add_compiler(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compiler",
+        help="a release of Huawei's compiler, such as 1.1.0, or the path of a bishengir-compile "
+        "(default: the installed ascendnpu-ir)",
+    )
+
+
+class Emulation(NamedTuple):
+    """What `--emulate` and `--compiler` ask for."""
+
+    target: str
+    compiler: str | None
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--emulate",
+            nargs="?",
+            const=DEFAULT_PART,
+            choices=PARTS,
+            metavar="TARGET",
+            help=f"compile for an Ascend part (default: {DEFAULT_PART}), and run on the emulator",
+        )
+        add_compiler(parser)
+
+    @classmethod
+    def asked(cls, arguments: argparse.Namespace) -> "Emulation | None":
+        if arguments.emulate:
+            find_compiler(arguments.compiler)
+            return cls(arguments.emulate, arguments.compiler)
+        if arguments.compiler:
+            raise UsageError("--compiler goes with --emulate")
+        return None
+
+    def __str__(self) -> str:
+        release = find_compiler(self.compiler).release
+        return f"the emulator, compiled for {self.target} by compiler {release}"
+
+
+@contextlib.contextmanager
+def running(emulation: Emulation | None) -> Iterator[torch.device]:
+    """The device for a command's tensors: this machine's best, or the CPU under the emulator."""
+    if emulation is None:
+        yield devices.best()
+    else:
+        with testing.emulate(*emulation):
+            yield torch.device("cpu")
 
 
 def progress(text: str) -> None:

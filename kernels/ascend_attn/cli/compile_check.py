@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 
 from ascend_attn import workloads
-from ascend_attn.cli.common import UsageError, progress, table
-from ascend_attn.devices.ascend import ascend_target
+from ascend_attn.cli.common import UsageError, add_compiler, progress, table
 from ascend_attn.toolchain import check
+from ascend_attn.toolchain.install import find_compiler
 from ascend_attn.toolchain.parts import CHECKED_PARTS, PARTS
+from ascend_attn.toolchain.standin import StandInNpu
 from ascend_attn.tuning import lookup, store
 
 _COLUMNS = {
@@ -48,34 +49,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print a list of rows in place of the table"
     )
+    add_compiler(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    compiler = find_compiler(arguments.compiler)
     entries = store.read(arguments.configs) if arguments.configs else None
     configs = lookup.Table([*(entries or ()), *lookup.shipped().entries], fallback=False)
     suites = [workloads.suites()[op] for op in arguments.op or workloads.suites()]
     launches, refused = [], []
     for name in dict.fromkeys(arguments.target or CHECKED_PARTS):
-        part = PARTS[name]
-        target = ascend_target(name, part.cube_cores, part.vector_cores)
+        npu = StandInNpu(PARTS[name], compiler=compiler.release)
         shapes = [
             shape
             for suite in suites
             for shape in suite.tunable.shapes()
-            if entries is None or any(entry.matches(target, shape) for entry in entries)
+            if entries is None or any(entry.matches(npu.target, shape) for entry in entries)
         ]
         progress(f"{name}: recording the launches of {len(shapes)} shape classes")
-        recorded, errors = check.variant_launches(part, shapes, configs)
+        recorded, errors = check.variant_launches(npu, shapes, configs)
         launches += recorded
         refused += errors
     if not launches and not refused:
-        raise UsageError(f"no entry of {arguments.configs} is for these targets and ops")
+        raise UsageError(f"no entry of {arguments.configs} is for these targets, ops and compiler")
 
     def show(done: int, total: int) -> None:
         if done % 50 == 0 or done == total:
             progress(f"compiled {done} of {total} kernels")
 
-    rows = [checked.row() for checked in check.compile_launches(launches, show)]
+    rows = [checked.row() for checked in check.compile_launches(launches, compiler, show)]
     if arguments.json:
         print(json.dumps(rows, indent=1))
     else:

@@ -7,10 +7,10 @@ from typing import get_args
 import torch
 
 import ascend_attn
-from ascend_attn import activations, devices, reference
+from ascend_attn import activations, reference
 from ascend_attn.activations import Layer
 from ascend_attn.api.arguments import PV
-from ascend_attn.cli.common import UsageError, positive, progress, table
+from ascend_attn.cli.common import Emulation, UsageError, positive, progress, running, table
 from ascend_attn.launchers.checks import LARGEST_INT8_DIM
 from ascend_attn.timing import device_name
 from ascend_attn.tuning.config import DTYPES
@@ -46,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
     add("--causal", action="store_true", help="for a file")
+    add(
+        "--both",
+        action="store_true",
+        help="run each set of tensors both causal and not, as --emulate does",
+    )
+    Emulation.add_arguments(parser)
 
 
 def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
@@ -85,7 +91,7 @@ def _row(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source = arguments.source or DEFAULT_MODEL
+    source, emulation = arguments.source or DEFAULT_MODEL, Emulation.asked(arguments)
     if arguments.causal and not source.endswith(".safetensors"):
         raise UsageError("--causal goes with a .safetensors file")
     progress(f"loading {source}")
@@ -97,9 +103,13 @@ def run(arguments: argparse.Namespace) -> int:
         progress(f"{error}\nUsing built-in tensors.")
         source, layers = "builtin", _load("builtin", arguments)
 
-    device = devices.best()
+    if arguments.both or emulation:
+        layers = [layer._replace(causal=causal) for layer in layers for causal in (True, False)]
+    with running(emulation) as device:
+        rows = [_row(layer, device, DTYPES[arguments.dtype]) for layer in layers]
     where = "the CPU, in the Triton interpreter" if device.type == "cpu" else device_name(device)
-    rows = [_row(layer, device, DTYPES[arguments.dtype]) for layer in layers]
-    print(f"{source} in {arguments.dtype} on {where}. Relative error against float64:\n")
+    print(
+        f"{source} in {arguments.dtype} on {emulation or where}. Relative error against float64:\n"
+    )
     print(table(["tensors", "Q", "plain PyTorch", "flash", "int8", 'int8, pv="float"'], rows))
     return 0

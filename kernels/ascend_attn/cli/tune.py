@@ -9,10 +9,19 @@ from typing import Any
 
 from ascend_attn import devices, workloads
 from ascend_attn.autotune.search import Journal, Search
-from ascend_attn.cli.common import UsageError, positive, processes, progress, size, timeout
+from ascend_attn.autotune.trials import Offline
+from ascend_attn.cli.common import (
+    UsageError,
+    add_compiler,
+    positive,
+    processes,
+    progress,
+    size,
+    timeout,
+)
 from ascend_attn.isolation import Workers
 from ascend_attn.timing import device_name
-from ascend_attn.toolchain.compiler import compiler_path
+from ascend_attn.toolchain.install import find_compiler
 from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.tuning import lookup, store
 from ascend_attn.tuning.config import DTYPES, ShapeClass
@@ -57,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"model this Ascend part (the default with no device: {DEFAULT_PART})",
     )
+    add_compiler(parser)
     add("--output", type=Path, help="the config file (default: the user's)")
     add(
         "--family",
@@ -157,11 +167,19 @@ def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     device = devices.best()
     part = arguments.target or (DEFAULT_PART if device.type == "cpu" else None)
-    if part:
-        compiler_path()
-        name, source, where = "ascend" if arguments.family else part, "modelled", part
+    offline = Offline(part, find_compiler(arguments.compiler)) if part else None
+    if offline:
+        name, source, where = (
+            "ascend" if arguments.family else offline.part,
+            "modelled",
+            offline.part,
+        )
+        release: str | None = offline.compiler.release
+    elif arguments.compiler:
+        raise UsageError("--compiler goes with --target; a device is tuned with its own compiler")
     else:
         target = devices.of(device).target
+        release = target.compiler
         name, source, where = (
             target.family if arguments.family else target.name,
             "measured",
@@ -176,14 +194,14 @@ def run(arguments: argparse.Namespace) -> int:
             has = "; ".join(f"{key} {list(axes[key])}" for key in ("mask", "head_dim", "length"))
             raise UsageError(f"these flags leave no shape class of {op} to tune. It has {has}")
 
-    journal = Journal((where, work, arguments.timeout))
+    journal = Journal((where, release, work, arguments.timeout))
     if arguments.restart:
         journal.discard()
     resumed = f", resuming after {len(journal.outcomes)} trials" if journal.outcomes else ""
     progress(f"tuning {len(work)} shape classes, {source} for {where}{resumed}")
     failures = 0
     with Workers(arguments.jobs, arguments.timeout) as workers:
-        search = Search(part, workers, journal, progress)
+        search = Search(offline, workers, journal, progress)
         for workload, scores in search.run(work):
             selectors = _selectors(workload.shape, arguments.also)
             best = search.best(scores, _also_served(workload.shape, selectors))
@@ -192,7 +210,9 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"{workload}: no candidate passed, so nothing is saved for it", flush=True)
                 continue
             note = f"{scores[best] * 1e6:.0f} us on {where}: {str(workload).partition(' ')[2]}"
-            store.save(output, Entry(name, selectors, best, source, note))
+            store.save(
+                output, Entry(name, selectors, best, source, note, (release,) if release else ())
+            )
             print(f"{workload}: {best}, {scores[best] * 1e6:.1f} us {source}", flush=True)
     journal.discard()
     print(f"saved {len(work) - failures} configs in {output}")

@@ -7,11 +7,18 @@ import torch
 import triton
 
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
-from ascend_attn.devices.releases import NEWEST, RELEASES, compiler_in_use, compiler_release
+from ascend_attn.devices.releases import NEWEST, OLDEST, RELEASES, compiler_in_use, compiler_release
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
 ND = 2
 _PLAIN_FORMATS = (-1, 0, 1, ND, 30)  # CANN's undefined, NCHW, NHWC, ND and NCDHW: strides hold.
+# The defaults of compiler 1.2. Release 1.1 needs them to pipeline, and they do not help 1.0.
+_PIPELINING = (
+    ("limit_auto_multi_buffer_only_for_local_buffer", False),
+    ("set_workspace_multibuffer", 4),
+    ("tile_mix_vector_loop", 2),
+    ("tile_mix_cube_loop", 2),
+)
 
 
 def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str = NEWEST) -> Target:
@@ -27,6 +34,7 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str =
         to_int="saturate",
         any_width=bool(FOR_ASCEND),
         compiler=compiler,
+        options=() if compiler == OLDEST else _PIPELINING,
     )
 
 

@@ -35,6 +35,8 @@ class Target:
     """Whether a tile's width need not be a power of two."""
     compiler: str | None = None
     """The release of Huawei's compiler, as a key of `releases.RELEASES`. None on a GPU."""
+    options: tuple[tuple[str, Any], ...] = ()
+    """Keywords for Triton's compiler, where a config does not give them."""
 
     @property
     def is_ascend(self) -> bool:
@@ -70,6 +72,7 @@ class Device(ABC):
         rest = tuple(values.pop(name) for name in kernel.arg_names if not name.endswith("_ptr"))
         if values:
             raise TypeError(f"{kernel.__name__} has no parameters {sorted(values)}")
+        options = {**dict(self.target.options), **options}
         run: Run | None = None
 
         def launch(*pointers: Any) -> None:

@@ -1,5 +1,6 @@
 """Compiling the real launches of a config, and holding the result against its floor."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,8 @@ import torch
 
 from ascend_attn import workloads
 from ascend_attn.launchers.plan import NoConfigError
-from ascend_attn.toolchain.compiler import Report, compile_source, compiler_path, source_key
-from ascend_attn.toolchain.parts import Part
+from ascend_attn.toolchain.compiler import Report, compile_source, source_key
+from ascend_attn.toolchain.install import Compiler
 from ascend_attn.toolchain.standin import Launch, StandInNpu
 from ascend_attn.tuning import lookup
 from ascend_attn.tuning.config import ShapeClass
@@ -37,6 +38,8 @@ class Checked:
     launch: Launch
     workload: Workload | None
     report: Report
+    release: str
+    """The compiler's."""
 
     @property
     def vector_ops_per_score(self) -> float | None:
@@ -52,7 +55,7 @@ class Checked:
         if listing is None:
             return [str(self.report.error)]
         if floor is None:
-            floor = workloads.suites()[shape.op].floor(shape) if shape else Floor()
+            floor = workloads.floor(shape, self.release) if shape else Floor()
         small = config and (config.block_m < floor.block_m or config.block_n < floor.block_n)
         found = {
             "a scalar loop over a tile": listing.scalar_loops > 0,
@@ -71,6 +74,7 @@ class Checked:
         assert shape is not None and config is not None
         return {
             "target": launch.source.target.arch,
+            "compiler": self.release,
             "kernel": launch.kernel,
             **shape._asdict(),
             "causal": self.workload is not None and self.workload.causal,
@@ -91,6 +95,7 @@ class Checked:
 
 def compile_launches(
     launches: Iterable[tuple[Launch, Workload | None]],
+    compiler: Compiler,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Checked]:
     """Compile each distinct kernel among `launches` once, on all processors."""
@@ -99,23 +104,24 @@ def compile_launches(
     reports = {}
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        for key, report in zip(sources, pool.map(compile_source, sources.values()), strict=True):
+        compiled = pool.map(functools.partial(compile_source, compiler=compiler), sources.values())
+        for key, report in zip(sources, compiled, strict=True):
             reports[key] = report
             progress(len(reports), len(sources))
     finally:
         pool.shutdown(cancel_futures=True)
-    return [Checked(launch, workload, reports[key]) for key, launch, workload in keyed]
+    return [
+        Checked(launch, workload, reports[key], compiler.release) for key, launch, workload in keyed
+    ]
 
 
 def variant_launches(
-    part: Part, shapes: Iterable[ShapeClass], table: lookup.Table | None = None
+    npu: StandInNpu, shapes: Iterable[ShapeClass], table: lookup.Table | None = None
 ) -> tuple[list[tuple[Launch, Workload]], list[str]]:
     """Every kind of launch that takes its config from one of `shapes`.
 
     With them comes the error of each config that Triton refused before compiling.
     """
-    compiler_path()
-    npu = StandInNpu(part)
     found: dict[tuple[ShapeClass, int], tuple[Launch, Workload]] = {}
     refused = []
     for shape in shapes:

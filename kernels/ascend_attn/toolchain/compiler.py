@@ -3,12 +3,9 @@
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
-import importlib.util
-import json
+import inspect
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 import threading
@@ -20,21 +17,20 @@ from typing import Any
 import triton
 
 from ascend_attn import cache
-from ascend_attn.tiles.vendor import FOR_ASCEND
-from ascend_attn.toolchain.listing import Listing, Work, read_listing
+from ascend_attn.devices.releases import compiler_version
+from ascend_attn.toolchain import mlir
+from ascend_attn.toolchain.install import Compiler, ToolchainError
+from ascend_attn.toolchain.listing import Listing, read_listing
 from ascend_attn.toolchain.standin import Source
 
 _TIMEOUT_S = 300
 _TRIES = 3  # ascendnpu-ir 1.2.0 dies of a signal on about one run in a thousand.
 _FRONT_END = threading.Lock()
-# The last stage needs `hivmc`, which only CANN has. Stopping there, and only there, is a success.
-_ONLY_HIVMC_MISSING = "External hivmc run fails"
-# Without the last flag, writing the memory plan crashes about one run in eight.
-_REPORT_FLAGS = ("--save-temps=.", "--enable-memory-display", "--mlir-disable-threading")
-
-
-class ToolchainError(RuntimeError):
-    """The offline toolchain is not installed."""
+_GENERIC_FORM = ("--mlir-print-op-generic", "--mlir-print-local-scope")
+# The last stage is `hivmc`, which only CANN has. This takes its place, and keeps its input.
+_HIVMC = """#!/bin/sh
+if [ "$1" = --version ]; then echo "hivmc {version} (0 2026-01-01)"; else cp "$1" last.mlir; fi
+"""
 
 
 @dataclass(frozen=True)
@@ -42,15 +38,25 @@ class Report:
     """What the compiler made of a kernel."""
 
     error: str | None = None
-    ub_bytes: int | None = None
-    """Of the unified buffer, on one vector core; after an overflow, what it would take."""
+    module: str | None = None
+    """Its last output, in MLIR's generic form."""
     multibuffered: bool = False
     """False if it only fitted on a second try, with multi-buffering off."""
-    listing: Listing | None = None
+    needed_bytes: int | None = None
+    """What the unified buffer would have to hold, after an overflow."""
 
     @property
     def fits(self) -> bool:
         return self.error is None
+
+    @functools.cached_property
+    def listing(self) -> Listing | None:
+        return None if self.module is None else read_listing(mlir.parse(self.module))
+
+    @property
+    def ub_bytes(self) -> int | None:
+        """Of the unified buffer, on one vector core."""
+        return self.listing.ub_bytes if self.listing else self.needed_bytes
 
     @property
     def overlapped(self) -> bool:
@@ -58,24 +64,6 @@ class Report:
         if self.listing is None or self.listing.vector_cores < 2:
             return False
         return self.multibuffered and (self.listing.pipelined or not self.listing.has_cube)
-
-
-@functools.cache
-def compiler_path() -> Path:
-    advice = "install the `cpu` extra on Linux with Python 3.10 or 3.11"
-    if not FOR_ASCEND:
-        raise ToolchainError(f"the installed Triton is not Triton-Ascend; {advice}")
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        raise ToolchainError("TRITON_INTERPRET=1 keeps Triton from compiling; unset it")
-    if (release := importlib.metadata.version("triton-ascend")) != "3.2.0":
-        raise ToolchainError(
-            f"the offline checks are written for Triton-Ascend 3.2.0, not {release}; run them in "
-            "an environment of their own, which scripts/setup makes"
-        )
-    package = importlib.util.find_spec("ascendnpuir")
-    if package is None or package.origin is None:
-        raise ToolchainError(f"ascendnpu-ir 1.2 or later is not installed; {advice}")
-    return Path(package.origin).parent / "bin" / "bishengir-compile"
 
 
 def _metadata(source: Source) -> dict[str, Any]:
@@ -116,7 +104,7 @@ def command_line(source: Source, linalg: str) -> tuple[str, list[str]]:
             run=capture, CalledProcessError=subprocess.CalledProcessError
         ),
         "NPUUtils": lambda: types.SimpleNamespace(get_arch=lambda: source.target.arch),
-        "_get_npucompiler_path": lambda: str(compiler_path()),
+        "_get_npucompiler_path": lambda: "bishengir-compile",
         "_check_bishengir_api_change": lambda: True,
         "_check_bishengir_is_regbased": lambda: False,
     }
@@ -129,90 +117,97 @@ def command_line(source: Source, linalg: str) -> tuple[str, list[str]]:
     raise ToolchainError("Triton-Ascend did not call bishengir-compile")
 
 
-def _ub_bytes(folder: Path) -> int | None:
-    ends = [
-        offset + buffer["extent"] // 8
-        for path in folder.glob("memory_info*.json")
-        for record in json.loads(path.read_text())["Record"]
-        if record["scope"] == "ub" and record["status"] == "success"
-        for buffer in record["memory_info_array"]
-        for offset in buffer["offset"]
-    ]
-    return max(ends, default=None)
-
-
 def _failure(log: str, status: int) -> Report:
     if overflows := re.findall(r"(\w+) overflow, requires (\d+) bits while (\d+) bits", log):
         buffer, needed, size = overflows[-1]
         error = f"{buffer} overflow: needs {int(needed) // 8} bytes of {int(size) // 8}"
-        return Report(error, int(needed) // 8 if buffer == "ub" else None)
-    errors = [line for line in log.splitlines() if "error" in line.lower() and "hivmc" not in line]
+        return Report(error, needed_bytes=int(needed) // 8 if buffer == "ub" else None)
+    if status >= 0:
+        for line in log.splitlines():
+            if "error" in line.lower() and "Failed to run BiSheng" not in line:
+                return Report(line.rpartition("error: ")[2][:300])
     ended = f"bishengir-compile ended with status {status}: {' '.join(log.split())[:300]}"
-    return Report(errors[0][-300:] if errors else ended.removesuffix(": "))
+    return Report(ended.removesuffix(": "))
 
 
-def _compile(source: Source) -> Report:
-    try:
-        linalg, flags = command_line(source, lower(source))
-    except subprocess.CalledProcessError as error:
-        return Report(f"lowering failed: {error.stderr.decode(errors='replace')[:300]}")
-    except triton.CompilationError as error:
-        return Report(f"the front end failed: {str(error.__cause__ or error)[-300:]}")
-    # CANN's hivmc is kept out of reach, so that the run ends the same way on every machine.
-    path = [p for p in os.get_exec_path() if not shutil.which("hivmc", path=p)]
+def _compile(linalg: str, flags: list[str], compiler: Compiler) -> Report:
+    oldest = compiler.release == "1.0"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "kernel.mlir").write_text(linalg)
-        done = subprocess.run(
-            [compiler_path(), "kernel.mlir", *flags, *_REPORT_FLAGS, "-o", "kernel"],
-            cwd=folder,
-            env=os.environ | {"PATH": os.pathsep.join(path)},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIMEOUT_S,
-            check=False,
-        )
-        log, listing = done.stdout + done.stderr, folder / "module.hivm.opt.mlir"
-        if done.returncode < 0 or _ONLY_HIVMC_MISSING not in log or not listing.exists():
+        (folder / "hivmc").write_text(_HIVMC.format(version="0.1.0" if oldest else "0.2.0"))
+        (folder / "hivmc").chmod(0o755)
+        paths = {"PATH": f"{folder}{os.pathsep}{os.defpath}", "BISHENG_INSTALL_PATH": name}
+
+        def run(*command: Any) -> subprocess.CompletedProcess[str]:
+            return subprocess.run(
+                [*command, *_GENERIC_FORM, "--mlir-disable-threading"],
+                cwd=folder,
+                env=os.environ | paths,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIMEOUT_S,
+                check=False,
+            )
+
+        done = run(compiler.path, "kernel.mlir", *flags, "-o", "kernel")
+        log, last = done.stdout + done.stderr, folder / "last.mlir"
+        if not last.exists():
             return _failure(log, done.returncode)
-        return Report(
-            None, _ub_bytes(folder), "[NOTE]" not in log, read_listing(listing.read_text())
-        )
+        if not oldest:
+            return Report(None, last.read_text(), "[NOTE]" not in log)
+        # Release 1.0 leaves it to `hivmc` to turn instructions into library calls.
+        done = run(compiler.path.with_name("bishengir-opt"), last, "--convert-hivm-to-std")
+        if done.returncode:
+            return _failure(done.stderr, done.returncode)
+        return Report(None, done.stdout, multibuffered=True)
 
 
-@functools.cache
-def _toolchain_version() -> str:
-    compiler_path()
-    versions = [importlib.metadata.version(name) for name in ("triton-ascend", "ascendnpu-ir")]
-    return cache.fingerprint("toolchain/compiler.py", "toolchain/listing.py") + str(versions)
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def source_key(source: Source) -> str:
-    """Equal for two launches exactly when they compile to the same thing."""
-    with _FRONT_END:
-        parts = _toolchain_version(), source.ast.hash(), source.target, source.options
-    # Triton's own hash of a kernel leaves out the values of the global constants that it uses.
-    used = sorted(
-        (name, repr(value)) for (name, _), (value, _) in source.ast.fn.used_global_vals.items()
-    )
-    return hashlib.sha256(repr((parts, used)).encode()).hexdigest()
+    """Equal for two launches only if they compile to the same thing.
+
+    Triton's own hash leaves out the values of global constants, and differs between processes.
+    """
+    ast = source.ast
+    own_file = Path(inspect.getfile(ast.fn.fn)).read_bytes()
+    code = cache.fingerprint("kernels", "tiles", "toolchain/compiler.py"), own_file, ast.name
+    call = ast.signature, sorted(ast.constants.items()), ast.attrs.to_dict()
+    return _digest(code, call, source.target, sorted(source.options.items()))
 
 
-def compile_source(source: Source) -> Report:
+def _compiler_input(source: Source) -> tuple[str, list[str]]:
+    name = f"lowered/{source_key(source)}"
+    if (saved := cache.read(name)) is None:
+        cache.write(name, saved := command_line(source, lower(source)))
+    return saved[0], saved[1]
+
+
+def compile_source(source: Source, compiler: Compiler) -> Report:
     """Compile a kernel, or recall the result of doing so."""
-    name = f"compile/{source_key(source)}.json"
+    try:
+        linalg, flags = _compiler_input(source)
+    except subprocess.CalledProcessError as error:
+        return Report(f"lowering failed: {error.stderr.decode(errors='replace')[:300]}")
+    except triton.CompilationError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return Report(f"the front end failed: {str(cause)[-300:]}")
+    binary = compiler_version(compiler.path), compiler.path.stat().st_size
+    name = f"compile/{_digest(linalg, flags, binary, _HIVMC, _GENERIC_FORM)}"
     if (saved := cache.read(name)) is not None:
-        if listing := saved["listing"]:
-            work = {key: Work(**listing[key]) for key in ("per_task", "per_trip")}
-            saved["listing"] = Listing(**listing | work)
-        return Report(**saved)
+        return Report(*saved)
     for _ in range(_TRIES):
         try:
-            report = _compile(source)
+            report = _compile(linalg, flags, compiler)
         except subprocess.TimeoutExpired:
             return Report(f"bishengir-compile did not finish in {_TIMEOUT_S} s")
         if "status -" not in (report.error or ""):
-            cache.write(name, dataclasses.asdict(report))
+            cache.write(name, dataclasses.astuple(report))
             break
     return report

@@ -13,12 +13,14 @@ from typing import Any
 from filelock import FileLock
 
 from ascend_attn.devices import Target
+from ascend_attn.devices.releases import RELEASES
 from ascend_attn.tuning.config import TUNABLES, Config, ShapeClass
 
 VERSION = 1
 SOURCES = ("measured", "modelled", "manual")
 _KEYS = (
     "device",
+    "compiler",
     *ShapeClass._fields,
     "block_m",
     "block_n",
@@ -76,16 +78,27 @@ class Entry:
     config: Config
     source: str = "manual"
     note: str = ""
+    compilers: tuple[str, ...] = ()
+    """The releases of Huawei's compiler that it is for."""
 
     def covers(self, shape: ShapeClass) -> bool:
         return all(getattr(shape, key) in values for key, values in self.selectors.items())
 
     def matches(self, target: Target, shape: ShapeClass) -> bool:
-        return self.device.lower() in (target.name.lower(), target.family) and self.covers(shape)
+        is_device = self.device.lower() in (target.name.lower(), target.family)
+        is_compiler = not self.compilers or target.compiler in self.compilers
+        return is_device and is_compiler and self.covers(shape)
+
+    def replaces(self, other: "Entry") -> bool:
+        """Whether it serves the same calls."""
+        return all(
+            getattr(self, x) == getattr(other, x) for x in ("device", "selectors", "compilers")
+        )
 
     def to_json(self) -> dict[str, Any]:
         config = self.config
-        selectors = {k: v[0] if len(v) == 1 else list(v) for k, v in self.selectors.items()}
+        chosen = {"compiler": self.compilers, **self.selectors}
+        selectors = {k: v[0] if len(v) == 1 else list(v) for k, v in chosen.items() if v}
         optional = {
             "block_n": config.block_n,
             "bypass": config.bypass,
@@ -165,7 +178,9 @@ def _parse_entry(raw: Any, where: str) -> Entry:
         tuple(options.items()),
     )
     note = get("note", lambda x: isinstance(x, str), "a string", "")
-    return Entry(device, selectors, config, get("source", *among(SOURCES), "manual"), note)
+    compilers = selector("compiler", tuple(RELEASES)) if "compiler" in raw else ()
+    source = get("source", *among(SOURCES), "manual")
+    return Entry(device, selectors, config, source, note, compilers)
 
 
 def _doubts(entry: Entry) -> Iterator[str]:
@@ -175,6 +190,8 @@ def _doubts(entry: Entry) -> Iterator[str]:
             f'"device" is {_shown(entry.device)}, which is no known part, so the entry is unused '
             'unless a device reports that name (known: "Ascend910B3", "sm_90" and the like)'
         )
+    if entry.compilers and entry.device.startswith(("cuda", "sm_")):
+        yield '"compiler" is for Ascend, so the entry is unused'
     (op,) = entry.selectors["op"]
     for flag in _FLAGS:
         if getattr(entry.config, flag) and op not in OPS_WITH_FLAGS:
@@ -278,5 +295,5 @@ def save(path: Path, entry: Entry) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         old = read(path) if path.exists() else []
-        kept = [e for e in old if (e.device, e.selectors) != (entry.device, entry.selectors)]
+        kept = [e for e in old if not entry.replaces(e)]
         write(path, [entry, *kept])

@@ -4,7 +4,9 @@ import functools
 import importlib
 import pkgutil
 
-from ascend_attn.workloads.base import Suite
+from ascend_attn.devices.releases import OLDEST
+from ascend_attn.tuning.config import ShapeClass
+from ascend_attn.workloads.base import Floor, Suite
 
 
 @functools.cache
@@ -14,3 +16,8 @@ def suites() -> dict[str, Suite]:
         importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
     ]
     return {s.tunable.name: s for module in modules for s in getattr(module, "SUITES", ())}
+
+
+def floor(shape: ShapeClass, release: str) -> Floor:
+    """What a release of the compiler must make of a shape class. The oldest only has to fit it."""
+    return Floor() if release == OLDEST else suites()[shape.op].floor(shape)

@@ -77,7 +77,7 @@ def _stand_in(offline: Offline) -> StandInNpu:
 
 
 def model(trial: Trial) -> Score:
-    """A candidate's modelled time, if every variant meets its floor and is right on the emulator."""
+    """A candidate's modelled time, if it meets its floor and is right on the emulator."""
     assert trial.offline is not None
     part, compiler = trial.offline
     npu, shape, table = _stand_in(trial.offline), trial.workload.shape, trial.table()

@@ -285,8 +285,8 @@ def flash_backward_kv(
         dk = tl.full([BLOCK_M, BLOCK_D], 0.0, tl.float32)
         dv = tl.full([BLOCK_M, BLOCK_DV], 0.0, tl.float32)
 
-        h, tile = kv_h * group, 0
-        for _ in range(group * tiles):
+        for step in range(group * tiles):
+            h, tile = kv_h * group + step // tiles, step % tiles
             col, queries = place_tile(origin, tile, end, BLOCK_N)
             if LOAD != "whole":  # Saying that tiles are aligned lets NVIDIA load wider.
                 col = col // BLOCK_N * BLOCK_N
@@ -324,9 +324,6 @@ def flash_backward_kv(
                 ds *= soft_cap_slope(capped, softcap)
             dv = accumulate(dv, used, do, one)
             dk = accumulate(dk, ds, q, one)
-            # One loop, so that loads run ahead across heads too.
-            next_head = (tile + 1 == tiles).to(tl.int32)
-            h, tile = h + next_head, tile + 1 - next_head * tiles
 
         if SCALE_AT != "query":
             dk *= scale

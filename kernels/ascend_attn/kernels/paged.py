@@ -141,7 +141,9 @@ def paged_forward(
         else:
             at = b * q_b + h * q_h + token * q_s
             q = load_group(q_ptr, at, q_h, q_s, heads, rows, HEADS, TOKENS, BLOCK_D, D, UNIT)
-        if q_rope_ptr is not None:
+        if q_rope_ptr is not None and Q_BY_GROUP:
+            q_rope = load_rows(q_rope_ptr, at, 0, 0, 1, 0, 1, run, BLOCK_M, BLOCK_DR, DR, DR)
+        elif q_rope_ptr is not None:
             at = b * q_rope_b + h * q_rope_h + token * q_rope_s
             q_rope = load_group(
                 q_rope_ptr, at, q_rope_h, q_rope_s, heads, rows, HEADS, TOKENS, BLOCK_DR, DR, UNIT

@@ -12,7 +12,7 @@ from ascend_attn.kernels.backward import flash_backward_kv, flash_backward_q
 from ascend_attn.kernels.mask_gradient import flash_backward_mask
 from ascend_attn.launchers import flash, masks, packing
 from ascend_attn.launchers.checks import check_like, check_shape
-from ascend_attn.launchers.operands import Streamed
+from ascend_attn.launchers.operands import Streamed, shallow_pipeline
 from ascend_attn.launchers.plan import Tuned, planned
 from ascend_attn.launchers.problem import Problem
 from ascend_attn.launchers.scores import per_head, score_arguments
@@ -152,9 +152,10 @@ class _Planner:
 
     def _bind(self, kernel: Any, config: Config, **arguments: Any) -> Callable[..., Any]:
         tiles = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BYPASS": config.bypass}
-        return self.device.bind(
-            kernel, "cube", dict(config.options), **self.shared | tiles | arguments
-        )
+        options = dict(config.options)
+        if kernel is flash_backward_mask:  # It stages all four operands.
+            options |= shallow_pipeline(self.device.target, config, 4)
+        return self.device.bind(kernel, "cube", options, **self.shared | tiles | arguments)
 
     def _biases(self, call: _Call, config: Config, transposed: bool = False) -> tuple[Any, ...]:
         """The mask, edge table and slopes."""

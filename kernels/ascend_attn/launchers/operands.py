@@ -24,6 +24,16 @@ def tile_width(target: Target, dim: int) -> int:
     return max(triton.next_power_of_2(dim), SMALLEST_TILE if target.is_ascend else 64)
 
 
+def shallow_pipeline(target: Target, config: Config, handovers: int) -> dict[str, int]:
+    """The options for a loop that hands so many tiles in a row from one kind of core to the other.
+
+    The compiler counts them all on one flag, for as many trips as the pipeline is deep. A flag
+    counts only to 15.
+    """
+    depth = dict((*target.options, *config.options)).get("set_workspace_multibuffer", 1)
+    return {"set_workspace_multibuffer": 2} if depth * handovers > 15 else {}
+
+
 def _geometry(tensor: Tensor, layout: str) -> _Geometry | None:
     """The shape and strides of a tensor's descriptor, if it is aligned well enough to have one."""
     packed = layout == "THD"

@@ -14,7 +14,7 @@ from ascend_attn.kernels.paged import paged_forward
 from ascend_attn.launchers.cache import dense_scale, scale_arguments, with_heads
 from ascend_attn.launchers.checks import LARGEST_INDEX
 from ascend_attn.launchers.merge import merge_parts
-from ascend_attn.launchers.operands import tile_width
+from ascend_attn.launchers.operands import shallow_pipeline, tile_width
 from ascend_attn.launchers.packing import Pass, bind_tables
 from ascend_attn.launchers.plan import Tuned, planned
 from ascend_attn.launchers.problem import Packing, Result
@@ -171,6 +171,7 @@ def _plan(
     if problem.left is not None:
         seen = min(seen, problem.left + mean_tokens)
 
+    terms = 2 if cache.is_int8 else 1
     pv = "integer" if cache.is_int8 else "float"
     if arguments["UNIT"] == 16 and target.assembly and x.v is not None:
         pv = "pairs" if x.v.data_ptr() % 2 == 0 else pv
@@ -186,9 +187,11 @@ def _plan(
         tokens, piece = block_m // heads, block_n
         if target.is_ascend and page is not None:
             piece = math.gcd(page, block_n)
-            block_n = min(block_n, _MOST_PIECES * piece)
+            block_n = min(block_n, _MOST_PIECES // terms * piece)
 
         compile_options = dict(config.options)
+        if target.is_ascend:
+            compile_options |= shallow_pipeline(target, config, terms * block_n // piece)
         if page is not None and page % piece and "num_stages" in compile_options:
             # Triton shares the stages between the gathered page numbers and the keys.
             compile_options["num_stages"] = 2 * compile_options["num_stages"] - 1
@@ -214,7 +217,7 @@ def _plan(
             TOKENS=tokens,
             PIECE=piece,
             PV=pv,
-            Q_BY_GROUP=by_group and cache.is_int8,
+            Q_BY_GROUP=by_group,
         )
         rows = (problem.keys.batch, groups, problem.len_q, heads) if by_group else requests.rows
 
@@ -227,8 +230,9 @@ def _plan(
                 lses.fill_(-math.inf)
                 if splits == 1:
                     out.zero_()
-            if by_group and cache.is_int8:
-                x = x._replace(q=_by_group(x.q, requests, heads))
+            if by_group:
+                q_rope = None if x.q_rope is None else _by_group(x.q_rope, requests, heads)
+                x = x._replace(q=_by_group(x.q, requests, heads), q_rope=q_rope)
             launch(*x[:-1], *tables((x.starts, x.starts, None, None)), outs, lses)
             if splits > 1:
                 merge_parts(outs, lses, out, lse)

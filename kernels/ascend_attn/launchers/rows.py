@@ -110,7 +110,8 @@ def _is_flat(target: Target, x: Tensor) -> bool:
     """Whether adjacent rows move as one run."""
     width = x.shape[1]
     if target.any_width:
-        return x.is_contiguous() and width <= NARROW
+        # At any other width, compiler 1.2.0 pads the rows before it has loaded them.
+        return x.is_contiguous() and width <= NARROW and width % 8 == 0
     misaligned = width % _VECTOR != 0 and width != triton.next_power_of_2(width)
     return x.is_contiguous() and target.gathers and misaligned and width <= _WIDEST_GATHERED
 

@@ -36,9 +36,7 @@ def needs_precise_cap(softcap: float | None, dtype: torch.dtype) -> bool:
 
 def _scale_at(target: Target, problem: Problem, biased: bool) -> str:
     """The cheapest place to apply the scale that cannot overflow."""
-    if target.is_ascend:
-        return "query" if abs(problem.scale) <= 1 else "scores"
-    exact = biased or problem.keys.dtype == torch.float32
+    exact = target.is_ascend or biased or problem.keys.dtype == torch.float32
     return "exponent" if 1e-20 < problem.scale < 1e20 and not exact else "scores"
 
 

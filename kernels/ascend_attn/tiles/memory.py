@@ -64,11 +64,10 @@ def load_rows(
         ptrs, valid = _locate(ptr, offset, stride_s, length - row, ROWS, COLS, WIDTH, UNIT)
         tile = tl.load(ptrs) if HOW == "whole" and WIDTH == COLS else tl.load(ptrs, valid, 0.0)
     if HOW == "staged":
-        # ascendnpu-ir 1.2.0 shrinks a dot to the valid rows of a masked operand, yet copies out
-        # the full result, so the rest is stale and may be NaN. A vector operation hides the mask;
-        # the factor is 1, but not a constant, which would be folded away.
-        bits = tile.to(tl.int32 if tile.dtype == tl.float32 else tl.int16, bitcast=True)
-        tile = (bits * tl.minimum(length, 1).to(bits.dtype)).to(tile.dtype, bitcast=True)
+        # The compiler shrinks a dot to the valid rows of a masked operand, yet copies out the full
+        # result, so the rest is stale and may be NaN. A vector operation hides the mask from it.
+        # The condition is always true, but the compiler cannot know that.
+        tile = tl.where(length > 0, tile, tl.zeros_like(tile))
     return tile
 
 

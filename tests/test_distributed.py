@@ -298,6 +298,37 @@ def traffic(ulysses, causal):
     return "".join(events), sum(sent) / x.numel()
 
 
+def batches(causal, lengths):
+    """The operations of each batch in a training step, and the alignment of each K and V."""
+    seen, offsets, batch, attend = [], set(), dist.batch_isend_irecv, ring.flash_attention
+
+    def hop(operations):
+        seen.append([(op.op.__name__, op.peer) for op in operations])
+        return batch(operations)
+
+    def watched(q, k, v, **options):
+        offsets.update(x.data_ptr() % 16 for x in (k, v))
+        return attend(q, k, v, **options)
+
+    x = torch.randn(1, 1, lengths[dist.get_rank()], 5, dtype=torch.float16, requires_grad=True)
+    with (
+        mock.patch.object(dist, "batch_isend_irecv", hop),
+        mock.patch.object(ring, "flash_attention", watched),
+    ):
+        context_parallel_attention(x, x, x, causal=causal, **groups(1)).sum().backward()
+    return seen, offsets
+
+
+@both_masks
+@pytest.mark.parametrize("lengths", [(3, 7), (3, 0, 7, 1)], ids=str)
+def test_each_hop_is_one_send_and_one_receive_as_hccl_demands(ranks, lengths, causal):
+    size = len(lengths)
+    for rank, (seen, offsets) in enumerate(ranks(size).run(batches, causal, lengths)):
+        hop = [("isend", (rank + 1) % size), ("irecv", (rank - 1) % size)]
+        assert seen == [hop] * (2 * (size - 1) + size)
+        assert offsets == {0}
+
+
 def without_values(ulysses, causal, int8):
     """A whole step on meta tensors, where reading any value back to the host is an error."""
     x, joint = (

@@ -16,6 +16,7 @@ from ascend_attn.distributed.peers import Peers
 from ascend_attn.distributed.routes import move
 
 _ALL = slice(None)
+_ALIGNMENT = 256  # Elements. V starts at a multiple, so no length needs a kernel of its own.
 
 
 class Step(NamedTuple):
@@ -42,23 +43,33 @@ def causal_steps(rank: int, ranks: int, length: int) -> list[Step]:
     return [step((rank - i) % ranks) for i in range(ranks)]
 
 
-def _pass_on(ring: Peers, tensors: Sequence[Tensor], length: int) -> Callable[[], list[Tensor]]:
-    """Start one hop of some dense tensors. The result waits for those of `length` that arrive."""
-    arriving = [x.new_empty((*x.shape[:2], length, x.shape[3])) for x in tensors]
+class _Shard:
+    """Room for the K and V of `length` tokens, or for their gradients, in one buffer.
+
+    HCCL forbids two sends to one rank, or two receives from one rank, in a batch.
+    """
+
+    def __init__(self, k: Tensor, v: Tensor, length: int, dtype: torch.dtype) -> None:
+        k_shape, v_shape = ((*x.shape[:2], length, x.shape[3]) for x in (k, v))
+        k_size, v_size = math.prod(k_shape), math.prod(v_shape)
+        v_start = k_size + -k_size % _ALIGNMENT
+        # NCCL needs every rank in a group's first batch, so even an empty shard has one value.
+        self.buffer = k.new_empty(max(v_start + v_size, 1), dtype=dtype)
+        self.k = self.buffer[:k_size].view(k_shape)
+        self.v = self.buffer[v_start : v_start + v_size].view(v_shape)
+
+
+def _pass_on(ring: Peers, shard: _Shard, length: int) -> Callable[[], _Shard]:
+    """Start one hop. The result waits for the shard of `length` tokens that arrives."""
+    arriving = _Shard(shard.k, shard.v, length, shard.buffer.dtype)
+    after, before = (ring.members[(ring.rank + step) % ring.size] for step in (1, -1))
     operations = [
-        # NCCL needs every rank in a group's first batch, so an empty shard sends a token value.
-        dist.P2POp(
-            op, x if x.numel() else x.new_zeros(1), ring.members[peer % ring.size], ring.group
-        )
-        for op, some, peer in (
-            (dist.isend, tensors, ring.rank + 1),
-            (dist.irecv, arriving, ring.rank - 1),
-        )
-        for x in some
+        dist.P2POp(dist.isend, shard.buffer, after, ring.group),
+        dist.P2POp(dist.irecv, arriving.buffer, before, ring.group),
     ]
     requests = dist.batch_isend_irecv(operations)
 
-    def wait() -> list[Tensor]:
+    def wait() -> _Shard:
         for request in requests:
             request.wait()
         operations.clear()  # Until here it kept the tensors in flight alive.
@@ -67,14 +78,18 @@ def _pass_on(ring: Peers, tensors: Sequence[Tensor], length: int) -> Callable[[]
     return wait
 
 
-def _visits(ring: Peers, steps: Sequence[Step], k: Tensor, v: Tensor) -> Iterator[list[Tensor]]:
+def _visits(
+    ring: Peers, steps: Sequence[Step], k: Tensor, v: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Each step's K and V. The next are already on their way while the caller computes."""
-    shard = [k.contiguous(), v.contiguous()]
+    shard = _Shard(k, v, k.shape[2], k.dtype)
+    shard.k.copy_(k)
+    shard.v.copy_(v)
     for following in steps[1:]:
         wait = _pass_on(ring, shard, following.length)
-        yield shard
+        yield shard.k, shard.v
         shard = wait()
-    yield shard
+    yield shard.k, shard.v
 
 
 def _part_gradients(
@@ -132,8 +147,10 @@ class _Ring(torch.autograd.Function):
             )
         q, k, v, out, lse = ctx.saved_tensors
         ring, steps = ctx.ring, ctx.steps
-        dq, *sums = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
-        wait: Callable[[], list[Tensor]] = sums.copy
+        dq = q.new_zeros(q.shape, dtype=torch.float32)
+        sums = _Shard(k, v, k.shape[2], torch.float32)
+        sums.buffer.zero_()
+        wait: Callable[[], _Shard] = lambda: sums  # noqa: E731
 
         # A shard's gradients follow it one step behind, and a last hop brings them home.
         visits = zip(steps, _visits(ring, steps, k, v), [*steps[1:], steps[0]], strict=True)
@@ -145,10 +162,12 @@ class _Ring(torch.autograd.Function):
             )
             dq[rows] += d_queries
             sums = wait()
-            for total, grad in zip(sums, (d_keys, d_values), strict=True):
-                total[:, :, step.keys] += grad
+            sums.k[:, :, step.keys] += d_keys
+            sums.v[:, :, step.keys] += d_values
             wait = _pass_on(ring, sums, following.length)
-        return *(x.to(q.dtype) for x in (dq, *wait())), None, None, None, None
+        sums = wait()
+        dk, dv = (x.to(q.dtype, copy=True) for x in (sums.k, sums.v))
+        return dq.to(q.dtype), dk, dv, None, None, None, None
 
 
 def ring_attention(

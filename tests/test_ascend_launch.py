@@ -1,21 +1,26 @@
 """The real Ascend launch path, on a stand-in for the driver."""
 
+import dataclasses
+import importlib.metadata
 import itertools
 import os
 import warnings
 
 import pytest
 import torch
+import triton
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.compiler import errors
 
 import ascend_attn
-from ascend_attn import flash_attention, int8_attention
+from ascend_attn import flash_attention, int8_attention, workloads
+from ascend_attn.devices import ascend, chips
 from ascend_attn.launchers import masks
 from ascend_attn.launchers.plan import ConfigWarning
 from ascend_attn.toolchain import check
-from ascend_attn.toolchain.compiler import command_line, compile_source, lower
+from ascend_attn.toolchain.compiler import command_line, compile_source, compiler_path, lower
 from ascend_attn.toolchain.parts import PARTS
-from ascend_attn.toolchain.standin import StandInNpu
+from ascend_attn.toolchain.standin import Driver, StandInNpu
 from ascend_attn.tuning import lookup
 from ascend_attn.tuning.config import Config
 from ascend_attn.tuning.store import Entry
@@ -23,6 +28,7 @@ from ascend_attn.workloads.attention import Attention
 from ascend_attn.workloads.base import Floor, Size
 from support.process import python
 from support.vendor import PRINTED, fake_compiler
+from test_result_layouts import CASES
 
 pytestmark = pytest.mark.ascend
 B3 = PARTS["Ascend910B3"]
@@ -104,6 +110,169 @@ assert device.target == devices.ascend_target("Ascend910B1", 24, 48, "1.1")
 def test_an_npu_tensor_gets_its_own_device_and_the_compiler_on_the_path(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(fake_compiler(tmp_path, PRINTED["1.1"]).parent), os.pathsep)
     python("-c", ON_AN_NPU)
+
+
+WITH_TRANSFER_TO_NPU = """
+import contextlib, types, torch, triton
+from ascend_attn.devices.ascend import AscendDevice
+from ascend_attn.toolchain.parts import PARTS
+from ascend_attn.toolchain.standin import Driver
+
+class Npu(Driver):
+    is_active = staticmethod(lambda: True)
+    def __init__(self):
+        super().__init__(PARTS["Ascend910B3"])
+
+nvidia = types.SimpleNamespace(is_active=lambda: torch.cuda.is_available())
+triton.backends.backends["ascend"] = types.SimpleNamespace(driver=Npu)
+triton.backends.backends["nvidia"] = types.SimpleNamespace(driver=nvidia)
+torch.cuda.is_available = lambda: True
+try:
+    triton.runtime.driver.active.get_current_target()
+except RuntimeError as error:
+    print(error)
+npu = types.SimpleNamespace(device=contextlib.nullcontext)
+print(AscendDevice(0, npu, "1.2").target.name, triton.runtime.driver.active.get_current_device())
+"""
+
+
+def test_the_npus_driver_is_chosen_when_cuda_seems_available_too():
+    before, after = python("-c", WITH_TRANSFER_TO_NPU).stdout.splitlines()
+    assert before.startswith("2 active drivers")
+    assert after == "Ascend910B3 0"
+
+
+def named(name):
+    return dataclasses.replace(B3, name=name)
+
+
+@pytest.mark.parametrize(
+    "name", ["Ascend310P3", "Ascend310B1", "Ascend910A", "Ascend910B", "Ascend910ProB"]
+)
+def test_a_part_of_another_generation_is_refused_by_name(name):
+    with pytest.raises(RuntimeError, match=f"cannot run on the {name}: .*A2"):
+        StandInNpu(named(name))
+
+
+def test_the_users_compiler_has_a_target_for_each_part_or_the_part_is_refused(monkeypatch):
+    monkeypatch.setenv("PATH", str(compiler_path().parent), os.pathsep)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for part in PARTS.values():
+            assert ascend.AscendDevice(0, Driver(part)).target.name == part.name
+    with pytest.raises(RuntimeError, match=r"the Ascend910_9363: bishengir-compile 1.* no target"):
+        ascend.AscendDevice(0, Driver(named("Ascend910_9363")))
+
+
+@pytest.mark.parametrize("name", ["Ascend950PR_9599", "Ascend950DT_9581", "Ascend910_9589"])
+def test_a_950_runs_with_a_warning(name):
+    with pytest.warns(chips.UncheckedPartWarning, match=f"the {name} .*ascend-attn check"):
+        npu = StandInNpu(named(name))
+    with npu.active():
+        flash_attention(*inputs())
+    assert len(npu.launches) == 1
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """Makes a release of Triton-Ascend seem to be the installed one."""
+
+    def install(version):
+        folder = tmp_path / f"triton_ascend-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: triton-ascend\nVersion: {version}")
+        found = [importlib.metadata.Distribution.at(folder)] if version else []
+        monkeypatch.setattr(importlib.metadata, "distributions", lambda name: found)
+
+    return install
+
+
+@pytest.mark.parametrize("current", [0, 3])
+@pytest.mark.parametrize(
+    ("version", "runs"), [("3.2.0", 0), ("3.2.2", 0), ("3.2.3", 1), ("3.6.0", 1), (None, 1)]
+)
+def test_only_an_unknown_release_launches_through_kernel_run(
+    version, runs, current, release, monkeypatch
+):
+    release(version)
+    npu, calls, run = StandInNpu(B3, index=3), [], triton.JITFunction.run
+    npu.driver.current_device = current
+    with npu.active():
+        flash_attention(*inputs())
+        monkeypatch.setattr(
+            triton.JITFunction, "run", lambda *a, **k: calls.append(a) or run(*a, **k)
+        )
+        npu.driver.streams[3] = 333
+        flash_attention(*inputs())
+    assert len(calls) == runs
+    assert [(x.device, x.stream, x.grid) for x in npu.launches] == [
+        (3, stream, (20, 1, 1)) for stream in (0, 333)
+    ]
+    assert npu.driver.current_device == current
+
+
+def described(launch):
+    ast = launch.source.ast
+    arguments = {
+        name: (x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x
+        for name, x in launch.arguments.items()
+    }
+    variant = ast.signature, ast.constants, ast.attrs.to_dict(), launch.source.options
+    return launch.kernel, launch.grid, variant, arguments
+
+
+@pytest.mark.parametrize("op", workloads.suites())
+def test_a_direct_launch_is_the_one_that_kernel_run_would_make(op, release):
+    def launches():
+        with StandInNpu(B3).active() as npu:
+            for case in [*workloads.suites()[op].cases()] * 2:
+                case.prepare(torch.device("cpu"), values=False)()
+        return list(map(described, npu.launches))
+
+    direct = launches()
+    release("3.6.0")
+    assert direct == launches() != []
+
+
+def test_a_view_with_another_alignment_gets_its_own_kernel():
+    q, k, v = inputs(dim=72)
+    with StandInNpu(B3).active() as npu:
+        for start in (0, 1, 8):
+            flash_attention(q[..., :64], k[..., start : start + 64], v[..., :64])
+    aligned, shifted, again = (x.source for x in npu.launches)
+    assert aligned is again and aligned is not shifted
+
+
+@pytest.mark.parametrize("op", [flash_attention, int8_attention])
+def test_formats_are_asked_once_per_call_and_only_of_the_callers_tensors(op):
+    given, asked = [*inputs(), torch.ones(300, 300, dtype=torch.bool)], []
+    with StandInNpu(B3).active() as npu:
+        npu.storage_format = lambda x: asked.append(x) or ascend.ND
+        op(*given)
+    assert [x.data_ptr() for x in asked] == [x.data_ptr() for x in given]
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"), [case[:3] for case in CASES[:-1]], ids=[c[0] for c in CASES[:-1]]
+)
+def test_every_op_refuses_a_private_format_in_each_of_its_tensors(name, args, options):
+    op = getattr(torch.ops.ascend_attn, name).default
+    with StandInNpu(B3).active() as npu:
+        for place, parameter in enumerate(op._schema.arguments[: len(args)]):
+            if args[place] is not None:
+                given = tree_map_only(torch.Tensor, torch.clone, args)
+                fractal = tree_leaves(given[place])[-1]
+                npu.storage_format = lambda x, fractal=fractal: 29 if x is fractal else ascend.ND
+                with pytest.raises(ValueError, match=f"^{parameter.name} is in .* format 29"):
+                    op(*given, **options)
+    assert npu.launches == []
+
+
+def test_a_tensor_on_another_device_is_not_asked_for_its_format():
+    q, k, v = inputs()
+    with StandInNpu(B3).active() as npu:
+        npu.storage_format = lambda x: ascend.ND if x.device == q.device else pytest.fail("asked")
+        npu.check_formats("qkv", (q, k.to("meta"), v))
 
 
 @pytest.mark.parametrize("op", [flash_attention, int8_attention])

@@ -1,11 +1,15 @@
 """Ascend NPUs, through torch_npu and the Triton-Ascend driver."""
 
+import importlib.metadata
+import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import triton
 
+from ascend_attn.devices import chips
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 from ascend_attn.devices.releases import NEWEST, OLDEST, RELEASES, compiler_in_use, compiler_release
 from ascend_attn.tiles.vendor import FOR_ASCEND
@@ -19,6 +23,8 @@ _PIPELINING = (
     ("tile_mix_vector_loop", 2),
     ("tile_mix_cube_loop", 2),
 )
+# In these releases of Triton-Ascend, a compiled kernel takes its arguments without the constexprs.
+_KNOWN_LAUNCHERS = ("3.2.0", "3.2.1", "3.2.2")
 
 
 def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str = NEWEST) -> Target:
@@ -38,6 +44,22 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str =
     )
 
 
+def _knows_launcher() -> bool:
+    """Other packages, such as FlagTree, also have an Ascend backend."""
+    installed = importlib.metadata.distributions(name="triton-ascend")
+    return any(package.version in _KNOWN_LAUNCHERS for package in installed)
+
+
+def _ascend_driver() -> Any:
+    """Triton's driver for NPUs."""
+    backends = triton.backends.backends
+    # torch_npu's `transfer_to_npu` makes CUDA seem available. Triton-Ascend 3.5 and later have
+    # NVIDIA's backend too, so they would find "2 active drivers" and use neither.
+    if "nvidia" in backends and torch.cuda.is_available():
+        triton.runtime.driver.set_active(backends["ascend"].driver())
+    return triton.runtime.driver.active
+
+
 class AscendDevice(Device):
     """NPU number `index`.
 
@@ -54,10 +76,17 @@ class AscendDevice(Device):
         self.index = index
         self.npu = npu or torch.get_device_module("npu")
         with self.npu.device(index):
-            driver = triton.runtime.driver.active
-            cores = driver.utils.get_device_properties(index)
-            name = driver.get_current_target().arch
-        compiler = compiler or compiler_release(compiler_in_use())
+            self._driver = _ascend_driver()
+            name = self._driver.get_current_target().arch
+            chips.check_generation(name)
+            cores = self._driver.utils.get_device_properties(index)
+        if compiler is None:
+            path = compiler_in_use()
+            compiler = compiler_release(path)
+            chips.check_target(name, path)
+        if caveat := chips.caveat(name):
+            warnings.warn(caveat, chips.UncheckedPartWarning, stacklevel=2)
+        self._launches_directly = _knows_launcher()
         super().__init__(
             ascend_target(name, cores["num_aicore"], cores["num_vectorcore"], compiler)
         )
@@ -66,31 +95,47 @@ class AscendDevice(Device):
         """CANN's number for the order of a tensor's elements in memory."""
         return int(torch.ops.npu.get_npu_format(tensor))
 
-    def _refuse_private_formats(self, kernel: Any, args: Sequence[Any]) -> None:
-        """A tensor in one, such as FRACTAL_NZ, has strides that do not describe its memory."""
-        for name, arg in zip(kernel.arg_names, args, strict=True):
-            if not name.endswith("_ptr"):
-                return
-            if arg is not None and (found := self.storage_format(arg)) not in _PLAIN_FORMATS:
-                raise ValueError(
-                    f"{name.removesuffix('_ptr')} is in torch_npu's private format {found}; "
-                    f"accepted: ND, which torch_npu.npu_format_cast(tensor, {ND}) gives"
-                )
+    def check_formats(self, names: Sequence[str], args: Sequence[Any]) -> None:
+        """A tensor in a private format, such as FRACTAL_NZ, has strides that do not describe it."""
+        device = args[0].device  # The launcher has a better error for a tensor that is elsewhere.
+        for name, arg in zip(names, args, strict=False):
+            for x in arg if isinstance(arg, list) else (arg,):
+                if not isinstance(x, torch.Tensor) or x.device != device:
+                    continue
+                if (found := self.storage_format(x)) not in _PLAIN_FORMATS:
+                    raise ValueError(
+                        f"{name} is in torch_npu's private format {found}; "
+                        f"accepted: ND, which torch_npu.npu_format_cast(tensor, {ND}) gives"
+                    )
 
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
-        grid = (self.target.cores(unit),)
+        index, grid = self.index, (self.target.cores(unit), 1, 1)
 
-        def run(*args: Any, warmup: bool = False) -> None:
-            self._refuse_private_formats(kernel, args)
-            # The driver launches on the current device and its current stream.
-            with self.npu.device(self.index):
-                kernel.run(*args, grid=grid, warmup=warmup, **options)
+        def through_triton(*args: Any) -> None:
+            with self.npu.device(index):  # The driver launches on the current device.
+                kernel.run(*args, grid=grid, warmup=False, **options)
 
         try:
-            run(*args, warmup=True)
+            with self.npu.device(index):
+                compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+                if not self._launches_directly or compiled is None:  # None: TRITON_INTERPRET=1
+                    return through_triton
+                launch = compiled[grid]  # This also loads the binary onto the current device.
         except (triton.TritonError, KeyError) as error:  # KeyError: an option of another release
             raise CompileError(str(error)) from error
-        return run
+        passed = [not parameter.is_constexpr for parameter in kernel.params]
+        current_device = self._driver.get_current_device
+        current_stream = self._driver.get_current_stream
+
+        def directly(*args: Any) -> None:
+            """Skips Triton's binding of the arguments and its search for the compiled kernel."""
+            if current_device() == index:
+                launch(*itertools.compress(args, passed), stream=current_stream(index))
+            else:
+                with self.npu.device(index):
+                    launch(*itertools.compress(args, passed), stream=current_stream(index))
+
+        return directly
 
     def is_capturing(self) -> bool:
         with self.npu.device(self.index):

@@ -60,6 +60,9 @@ class Device(ABC):
         The result takes all the arguments and launches the persistent grid on the current stream.
         """
 
+    def check_formats(self, names: Sequence[str], args: Sequence[Any]) -> None:  # noqa: B027
+        """Refuse a tensor, among an op's arguments, whose memory the kernels cannot read."""
+
     def is_capturing(self) -> bool:
         """Whether launches are being recorded into a graph."""
         return False

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ascend_attn import devices
 from ascend_attn.launchers.checks import own_layout
 
 _Key = torch._C.DispatchKey
@@ -85,10 +86,16 @@ def define(
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     if "str layout" in schema:
         real, fake = _with_own_layout(real), _with_own_layout(fake)
-    _launchers[name] = real
-    library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ascend_attn::{name}", fake, lib=library)
     op = getattr(torch.ops.ascend_attn, name).default
+    names = [argument.name for argument in op._schema.arguments]
+
+    def launcher(*args: Any, **options: Any) -> Any:
+        devices.of(args[0].device).check_formats(names, args)
+        return real(*args, **options)
+
+    _launchers[name] = launcher
+    library.impl(name, launcher, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ascend_attn::{name}", fake, lib=library)
 
     def cast_and_call(*args: Any, **options: Any) -> Any:
         # A mask keeps its dtype, or `finfo.min` would become -inf.

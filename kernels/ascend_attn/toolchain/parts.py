@@ -2,7 +2,7 @@
 
 Core counts are from AscendNPU-IR's NPUTargetSpec.td. Rates are from the device profiles of Huawei's
 msmodeling, which names servers and not parts, so the mapping is inferred; it has no profile for the
-910B1, which takes that of the other 24-core A2 part.
+910B1 or the 910B2C, which take the 910B2's. The 910B4-1 takes the 910B4's.
 """
 
 from dataclasses import dataclass
@@ -29,8 +29,10 @@ PARTS = {
     for part in (
         Part("Ascend910B1", 24, 376e12, 99.5e12, 11e12),
         Part("Ascend910B2", 24, 376e12, 99.5e12, 11e12),
+        Part("Ascend910B2C", 24, 376e12, 99.5e12, 11e12),
         Part("Ascend910B3", 20, 313e12, 83e12, 9e12),
         Part("Ascend910B4", 20, 280e12, 75e12, 8e12, 0.8 * 2**40),
+        Part("Ascend910B4-1", 20, 280e12, 75e12, 8e12, 0.8 * 2**40),
         Part("Ascend910_9362", 20, 280e12, 75e12, 8e12),
         Part("Ascend910_9372", 20, 280e12, 75e12, 8e12),
         Part("Ascend910_9381", 24, 376e12, 99.5e12, 11e12),

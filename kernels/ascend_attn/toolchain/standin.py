@@ -102,6 +102,7 @@ class _Compiled:
     """Takes the place of Triton's `CompiledKernel`."""
 
     function = packed_metadata = None
+    __getitem__ = triton.compiler.CompiledKernel.__getitem__
 
     def __init__(self, source: Source, launched: Callable[..., None]) -> None:
         self.run = functools.partial(launched, source)
@@ -176,4 +177,5 @@ class StandInNpu(AscendDevice):
         values = rest[5:]  # After the function, two kinds of metadata and two hooks.
         arguments = source.ast.constants | dict(zip(source.ast.signature, values, strict=True))
         device = self.driver.current_device
-        self.on_launch(Launch(source, device, stream, (x, y, z), arguments, *self._running))
+        with _LOCK:
+            self.on_launch(Launch(source, device, stream, (x, y, z), arguments, *self._running))

@@ -5,16 +5,35 @@ This lives outside the package because it has to run when torch or Triton cannot
 
 import importlib
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from ascend_attn.devices import releases
+else:  # By its path, since importing the package needs torch and Triton.
+    _spec = importlib.util.spec_from_file_location(
+        "ascend_attn_releases", Path(__file__).parent / "ascend_attn/devices/releases.py"
+    )
+    releases = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(releases)
 
 _EXTRAS = 'install an extra: "ascend" on an NPU host, "cuda" on an NVIDIA host, else "cpu"'
 _REINSTALL = "pip uninstall -y triton triton-ascend && pip install {}"
-_ASCEND_TRITON = _REINSTALL.format("triton-ascend pybind11")
+_VENDOR_INDEX = "https://mirrors.huaweicloud.com/ascend/repos/pypi"
+_ON_PYPI = "3.2.0"  # Of Triton-Ascend. It must stand alone, and does not build with CANN 9.
+# Each loads its keys in its own way. Two lengths make a packed batch.
+_CASES = {
+    "a short call": ((77,), True),
+    "a causal call": ((300,), True),
+    "a non-causal call": ((300,), False),
+    "a varlen call": ((270, 33), True),
+}
 
 
 class Finding(NamedTuple):
@@ -40,6 +59,29 @@ def _why(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def _cann_version() -> str | None:
+    """None without torch_npu, or if CANN is too old to tell."""
+    if not _installed("torch_npu"):
+        return None
+    return importlib.import_module("torch_npu").npu.utils.get_cann_version("CANN") or None
+
+
+def _install(triton_ascend: str) -> str:
+    source = "pybind11" if triton_ascend == _ON_PYPI else f"--extra-index-url {_VENDOR_INDEX}"
+    return _REINSTALL.format(f"triton-ascend=={triton_ascend} {source}")
+
+
+def _ascend_triton_advice() -> str:
+    """How to get the Triton-Ascend that goes with this machine's CANN."""
+    if cann := _cann_version():
+        return _install(releases.for_cann(cann).triton_ascend)
+    if _installed("torch_npu"):
+        each = (f"CANN {x.cann}: {_install(x.triton_ascend)}" for x in releases.RELEASES.values())
+        return "\n        ".join(each)
+    fork = _installed("triton-ascend") or _ON_PYPI
+    return _install(_ON_PYPI if fork.startswith(_ON_PYPI) else fork)
+
+
 def _torch() -> Iterator[Finding]:
     npu = _installed("torch_npu")
     try:
@@ -60,32 +102,80 @@ def _torch() -> Iterator[Finding]:
     if npu and npu.split(".")[:2] != release:
         yield Finding("FAIL", "torch_npu", npu, f"pip install 'torch_npu=={'.'.join(release)}.*'")
     elif npu:
-        yield Finding("ok", "torch_npu", f"{npu}, CANN at {os.environ.get('ASCEND_HOME_PATH')}")
+        yield Finding("ok", "torch_npu", npu)
+
+
+def _cann() -> Iterator[Finding]:
+    if not _installed("torch_npu"):
+        return
+    cann, oldest = _cann_version(), releases.RELEASES[releases.OLDEST].cann
+    detail = f"{cann or 'an unknown release'} at {os.environ.get('ASCEND_HOME_PATH')}"
+    if cann is None:
+        yield Finding("note", "CANN", detail, f"make sure that it is {oldest} or later")
+    elif releases.numbers(cann) < releases.numbers(oldest):
+        yield Finding("FAIL", "CANN", detail, f"CANN {oldest} or later is needed")
+    else:
+        yield Finding("ok", "CANN", detail)
 
 
 def _triton() -> Iterator[Finding]:
     upstream, fork = _installed("triton"), _installed("triton-ascend")
-    if upstream and fork and fork.startswith("3.2.0"):
+    if upstream and fork and fork.startswith(_ON_PYPI):
         detail = f"triton {upstream} and triton-ascend {fork} have overwritten each other's files"
-        yield Finding("FAIL", "triton", detail, _ASCEND_TRITON)
+        yield Finding("FAIL", "triton", detail, _ascend_triton_advice())
         return
     try:
         backends = importlib.import_module("triton.backends").backends
         if fork:
             importlib.import_module("triton.backends.ascend.compiler")
     except Exception as error:
-        remedy = _ASCEND_TRITON if fork else _REINSTALL.format("triton") if upstream else _EXTRAS
-        if fork and not fork.startswith("3.2.0"):
-            remedy = f"install triton-ascend {fork} again, from where you got it, after triton"
         if getattr(error, "name", None) in ("pybind11", "setuptools"):
             remedy = "pip install pybind11 setuptools"
+        elif fork or _installed("torch_npu"):
+            remedy = _ascend_triton_advice()
+        else:
+            remedy = _REINSTALL.format("triton") if upstream else _EXTRAS
         yield Finding("FAIL", "triton", _why(error), remedy)
         return
     version = f"triton-ascend {fork}" if fork else f"triton {upstream}"
     if _installed("torch_npu") and "ascend" not in backends:
-        yield Finding("FAIL", "triton", f"{version} has no Ascend backend", _ASCEND_TRITON)
+        yield Finding("FAIL", "triton", f"{version} has no Ascend backend", _ascend_triton_advice())
     else:
         yield Finding("ok", "triton", f"{version}, with backends {', '.join(backends)}")
+
+
+def _pairing(cann: str, compiler: str, fork: str | None) -> Finding:
+    """Whether CANN, its compiler and Triton-Ascend are releases that go together."""
+    wanted = releases.for_cann(cann)
+    advice = _install(wanted.triton_ascend)
+    if fork and fork.startswith(_ON_PYPI) and wanted.triton_ascend != _ON_PYPI:
+        detail = f"the driver of triton-ascend {fork} does not build with CANN {cann}"
+        return Finding("FAIL", "pairing", detail, advice)
+    if releases.numbers(cann) > releases.numbers(wanted.cann):
+        detail = f"CANN {cann} is newer than {wanted.cann}, the newest that ascend-attn knows"
+        return Finding("note", "pairing", detail, "run `ascend-attn check`")
+    pair = f"compiler {wanted.compiler} and triton-ascend {wanted.triton_ascend}"
+    detail = f"CANN {wanted.cann} goes with {pair}"
+    if fork != wanted.triton_ascend:
+        return Finding("note", "pairing", f"{detail}, not with {fork or 'this Triton'}", advice)
+    if compiler != wanted.compiler:
+        remedy = "unless you chose that compiler, source the set_env.sh of this CANN"
+        return Finding("note", "pairing", f"{detail}, not with compiler {compiler}", remedy)
+    return Finding("ok", "pairing", detail)
+
+
+def _releases() -> Iterator[Finding]:
+    if not _installed("torch_npu"):
+        return
+    try:
+        path = releases.compiler_in_use()
+        version, compiler = releases.compiler_version(path), releases.compiler_release(path)
+    except (OSError, RuntimeError) as error:
+        yield Finding("FAIL", "compiler", _why(error), "source CANN's set_env.sh")
+        return
+    yield Finding("ok", "compiler", f"release {compiler} (bishengir-compile {version} at {path})")
+    if cann := _cann_version():
+        yield _pairing(cann, compiler, _installed("triton-ascend"))
 
 
 def _configs() -> Iterator[Finding]:
@@ -101,9 +191,9 @@ def _configs() -> Iterator[Finding]:
         )
 
 
-def _kernel() -> Iterator[Finding]:
-    from ascend_attn import devices, timing, workloads
-    from ascend_attn.devices.interpreter import InterpreterWarning
+def _device() -> Iterator[Finding]:
+    from ascend_attn import devices, timing
+    from ascend_attn.devices import chips
 
     device = devices.best()
     if (
@@ -114,25 +204,75 @@ def _kernel() -> Iterator[Finding]:
             "FAIL", "device", "this Triton has no NVIDIA backend", _REINSTALL.format("triton")
         )
         return
-    target = devices.of(device).target
-    cores = f"{target.name}, {target.cube_cores} cores"
-    where = (
-        "cpu, in the interpreter"
-        if device.type == "cpu"
-        else f"{timing.device_name(device)} ({cores})"
-    )
+    if device.type != "npu" and _installed("torch_npu"):
+        yield Finding("note", "device", "torch_npu finds no NPU", "see what `npu-smi info` says")
+    if device.type == "cpu":
+        yield Finding("ok", "device", "cpu, in the interpreter")
+        return
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", InterpreterWarning)
-        error = next(iter(workloads.suites()["flash_attention"].cases())).error(device)
-    if error <= 1:
-        yield Finding("ok", "device", f"flash attention is right on {where}")
+        warnings.simplefilter("ignore", chips.UncheckedPartWarning)
+        target = devices.of(device).target
+    cores = f"{target.name}, {target.cube_cores} cores"
+    yield Finding("ok", "device", f"{timing.device_name(device)} ({cores})")
+    if caveat := chips.caveat(target.name):
+        yield Finding("note", "device", caveat)
+    if device.type == "npu":
+        yield _float_mode()
+
+
+def _float_mode() -> Finding:
+    if importlib.import_module("torch_npu").npu.utils.is_support_inf_nan():
+        return Finding("ok", "INF/NAN mode", "on")
+    return Finding(
+        "FAIL",
+        "INF/NAN mode",
+        "off, so floats saturate, and the kernels need -inf for masked scores",
+        "unset INF_NAN_MODE_ENABLE INF_NAN_MODE_FORCE_DISABLE",
+    )
+
+
+def _error(device: Any, lengths: tuple[int, ...], causal: bool) -> float:
+    """Of flash attention on sequences of these lengths, as a share of what is allowed."""
+    import torch
+
+    import ascend_attn
+    from ascend_attn import reference
+
+    generator = torch.Generator().manual_seed(0)
+    qkv = torch.randn(3, 1, 2, sum(lengths), 128, generator=generator).bfloat16()
+    if len(lengths) == 1:
+        out = ascend_attn.flash_attention(*(x.to(device) for x in qkv), causal=causal)
     else:
-        yield Finding(
-            "FAIL",
-            "device",
-            f"flash attention is wrong on {where}",
-            "report it with `ascend-attn check`",
-        )
+        starts = torch.tensor([0, *lengths]).cumsum(0).int().to(device)
+        q, k, v = (x[0].transpose(0, 1).contiguous().to(device) for x in qkv)
+        out = ascend_attn.flash_attention_varlen(q, k, v, starts, starts, causal=causal)
+        out = out.transpose(0, 1)[None]
+
+    def expected(dtype: torch.dtype) -> torch.Tensor:
+        each = (reference.attention(*x, causal=causal, dtype=dtype) for x in qkv.split(lengths, 3))
+        return torch.cat([out for out, _ in each], 2)
+
+    return reference.error_share(out.cpu(), expected(qkv.dtype), expected(torch.float64))
+
+
+def _kernels() -> Iterator[Finding]:
+    from ascend_attn import devices
+    from ascend_attn.devices.interpreter import InterpreterWarning
+
+    report = "report it with `ascend-attn check`"
+    for name, case in _CASES.items():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", InterpreterWarning)
+                error = _error(devices.best(), *case)
+        except Exception as failure:
+            yield Finding("FAIL", "kernel", f"{name} fails: {_why(failure)}", report)
+            continue
+        if error <= 1:
+            yield Finding("ok", "kernel", f"flash attention is right on {name}")
+        else:
+            detail = f"flash attention is wrong on {name}, by {error:.3g} times the allowed error"
+            yield Finding("FAIL", "kernel", detail, report)
 
 
 def _compiler() -> Iterator[Finding]:
@@ -154,9 +294,12 @@ def examine() -> Iterator[Finding]:
     yield Finding("ok", "ascend-attn", f"{_installed('ascend-attn') or 'not installed'}, {system}")
     steps: tuple[Callable[[], Iterator[Finding]], ...] = (
         _torch,
+        _cann,
         _triton,
+        _releases,
         _configs,
-        _kernel,
+        _device,
+        _kernels,
         _compiler,
     )
     for step in steps:

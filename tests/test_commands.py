@@ -11,9 +11,6 @@ from safetensors.torch import save_file
 from ascend_attn import activations, cli, workloads
 from ascend_attn.workloads.attention import Attention
 from ascend_attn.workloads.base import Size
-from support.process import python
-
-DOCTOR = "import sys, ascend_attn_doctor as d; sys.exit(d.main())"
 
 
 def errors(text):
@@ -110,27 +107,6 @@ def test_a_number_that_is_too_large_is_refused_by_its_flag(capsys, command):
     with pytest.raises(SystemExit, match="2"):
         cli.main(command.split())
     assert re.search(rf"{command.split()[-2]}: \d+ is too large", capsys.readouterr().err)
-
-
-def test_doctor_on_a_sound_install():
-    assert "flash attention is right" in python("-c", DOCTOR, "doctor").stdout
-
-
-def test_doctor_runs_when_torch_cannot_be_imported(tmp_path):
-    (tmp_path / "torch.py").write_text("raise ImportError('libhccl.so is missing')")
-    (tmp_path / "torch_npu-2.6.0.dist-info").mkdir()
-    (tmp_path / "torch_npu-2.6.0.dist-info/METADATA").write_text("Name: torch_npu\nVersion: 2.6.0")
-    said = python("-c", DOCTOR, "doctor", cwd=tmp_path, status=1).stdout
-    assert "FAIL torch: ImportError: libhccl.so is missing" in said
-    assert "set_env.sh" in said
-    assert "ascend-attn doctor" in python("-c", DOCTOR, "demo", cwd=tmp_path, status=2).stderr
-
-
-def test_doctor_finds_two_tritons_in_one_folder(monkeypatch, capsys):
-    versions = {"triton": "3.6.0", "triton-ascend": "3.2.0"}
-    monkeypatch.setattr("ascend_attn_doctor._installed", versions.get)
-    assert cli.main(["doctor"]) == 1
-    assert "pip uninstall -y triton triton-ascend" in capsys.readouterr().out
 
 
 @dataclasses.dataclass(frozen=True)

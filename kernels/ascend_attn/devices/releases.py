@@ -1,6 +1,7 @@
 """The releases of Huawei's compiler, and the CANN and Triton-Ascend releases that go with each.
 
-From AscendNPU-IR's version_compatibility.md and Triton-Ascend's release notes.
+From AscendNPU-IR's version_compatibility.md and Triton-Ascend's release notes. The doctor loads
+this file by its path when the package cannot be imported, so it imports nothing from the package.
 """
 
 import functools
@@ -35,6 +36,12 @@ OLDEST, *_, NEWEST = RELEASES
 def numbers(release: str) -> tuple[int, ...]:
     """The major and minor number of a release such as "8.3.RC1", for comparing."""
     return tuple(int(number) for number in re.findall(r"\d+", release)[:2])
+
+
+def for_cann(version: str) -> Release:
+    """What goes with a CANN version such as "9.0.0". One that we do not know gets the nearest."""
+    earlier = [x for x in RELEASES.values() if numbers(x.cann) <= numbers(version)]
+    return earlier[-1] if earlier else RELEASES[OLDEST]
 
 
 @functools.cache

@@ -1,0 +1,151 @@
+"""`ascend-attn doctor`, on this machine and on stand-ins for NPU hosts."""
+
+import dataclasses
+import sys
+import types
+
+import pytest
+
+import ascend_attn
+import ascend_attn_doctor as doctor
+from ascend_attn import cli, devices, reference
+from ascend_attn.toolchain.parts import PARTS
+from ascend_attn.toolchain.standin import StandInNpu
+from support.process import python
+from support.vendor import PRINTED, fake_compiler
+
+DOCTOR = "import sys, ascend_attn_doctor as d; sys.exit(d.main())"
+INDEX = "--extra-index-url https://mirrors.huaweicloud.com/ascend/repos/pypi"
+ADVICE = {
+    "8.5.0": "pip install triton-ascend==3.2.0 pybind11",
+    "9.0.0": f"pip install triton-ascend==3.2.1 {INDEX}",
+    "9.1.0.beta.1": f"pip install triton-ascend==3.2.2 {INDEX}",
+}
+
+
+def install(folder, name, version):
+    (folder / f"{name}-{version}.dist-info").mkdir()
+    (folder / f"{name}-{version}.dist-info/METADATA").write_text(
+        f"Name: {name}\nVersion: {version}"
+    )
+
+
+def test_a_sound_install():
+    said = python("-c", DOCTOR, "doctor").stdout
+    for case in ("short", "causal", "non-causal", "varlen"):
+        assert f"ok   kernel: flash attention is right on a {case} call" in said
+
+
+def test_it_runs_when_torch_cannot_be_imported(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libhccl.so is missing')")
+    install(tmp_path, "torch_npu", "2.6.0")
+    said = python("-c", DOCTOR, "doctor", cwd=tmp_path, status=1).stdout
+    assert "FAIL torch: ImportError: libhccl.so is missing" in said
+    assert "set_env.sh" in said
+    assert "ascend-attn doctor" in python("-c", DOCTOR, "demo", cwd=tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize("cann", [*ADVICE, ""])
+def test_without_triton_the_advice_is_that_for_the_hosts_cann(cann, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.7.1'")
+    (tmp_path / "triton.py").write_text("raise ImportError('no triton')")
+    (tmp_path / "torch_npu.py").write_text(
+        "from types import SimpleNamespace as N\n"
+        f"npu = N(utils=N(get_cann_version=lambda module: {cann!r}))"
+    )
+    install(tmp_path, "torch_npu", "2.7.1")
+    said = python("-c", DOCTOR, "doctor", cwd=tmp_path, status=1).stdout
+    assert "FAIL triton: ImportError: no triton" in said
+    assert [x for x in ADVICE if ADVICE[x] in said] == ([cann] if cann else list(ADVICE))
+
+
+def test_two_tritons_in_one_folder(monkeypatch, capsys):
+    versions = {"triton": "3.6.0", "triton-ascend": "3.2.0"}
+    monkeypatch.setattr(doctor, "_installed", versions.get)
+    assert cli.main(["doctor"]) == 1
+    assert "pip uninstall -y triton triton-ascend" in capsys.readouterr().out
+
+
+def test_each_case_is_judged_by_itself(monkeypatch, capsys):
+    def flash(q, k, v, causal):
+        return reference.attention(q, k, v, causal=True)[0]
+
+    def varlen(*args, **options):
+        raise RuntimeError("Cannot find root memref.alloc")
+
+    monkeypatch.setattr(ascend_attn, "flash_attention", flash)
+    monkeypatch.setattr(ascend_attn, "flash_attention_varlen", varlen)
+    assert cli.main(["doctor"]) == 1
+    said = capsys.readouterr().out
+    assert "right on a short call" in said
+    assert "FAIL kernel: flash attention is wrong on a non-causal call" in said
+    assert "FAIL kernel: a varlen call fails: RuntimeError: Cannot find root" in said
+
+
+@pytest.fixture
+def on_host(monkeypatch, tmp_path, capsys):
+    """Runs the doctor, without its kernels, as on an NPU host. Returns its status and its words."""
+
+    def run(cann="9.1.0", compiler="1.2", fork="3.2.2", inf_nan=True, part="Ascend910B3"):
+        utils = types.SimpleNamespace(
+            get_cann_version={"CANN": cann}.get, is_support_inf_nan=lambda: inf_nan
+        )
+        torch_npu = types.SimpleNamespace(npu=types.SimpleNamespace(utils=utils))
+        versions = {"torch_npu": sys.modules["torch"].__version__, "triton-ascend": fork}
+        if compiler:
+            fake_compiler(tmp_path, PRINTED[compiler])
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "torch_npu", torch_npu)
+            patch.setenv("PATH", str(tmp_path))
+            patch.setattr(doctor, "_installed", versions.get)
+            patch.setattr(doctor, "_CASES", {})
+            patch.setattr(devices, "best", lambda: types.SimpleNamespace(type="npu"))
+            chip = dataclasses.replace(PARTS["Ascend910B3"], name=part)
+            patch.setattr(devices, "of", lambda device: StandInNpu(chip))
+            patch.setattr("ascend_attn.timing.device_name", lambda device: "npu")
+            return cli.main(["doctor"]), capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize(
+    ("cann", "compiler", "fork"),
+    [("8.5.1", "1.0", "3.2.0"), ("9.0.0", "1.1", "3.2.1"), ("9.1.0", "1.2", "3.2.2")],
+)
+def test_releases_that_go_together(on_host, cann, compiler, fork):
+    status, said = on_host(cann, compiler, fork)
+    assert status == 0
+    for line in (
+        f"CANN: {cann}",
+        f"triton: triton-ascend {fork}",
+        f"compiler: release {compiler}",
+        "pairing: ",
+        "INF/NAN mode: on",
+    ):
+        assert f"\nok   {line}" in said
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize(
+    ("host", "finding", "advice"),
+    [
+        ({"cann": "9.0.0", "fork": "3.2.0"}, "FAIL pairing: the driver", ADVICE["9.0.0"]),
+        ({"fork": "3.2.0"}, "FAIL pairing: the driver", ADVICE["9.1.0.beta.1"]),
+        ({"cann": "8.5.0", "compiler": "1.0"}, "note pairing: CANN 8.5", ADVICE["8.5.0"]),
+        ({"fork": None}, "note pairing: CANN 9.1", "not with this Triton"),
+        ({"compiler": "1.1"}, "note pairing: CANN 9.1", "not with compiler 1.1"),
+        ({"cann": "10.0.0"}, "note pairing: CANN 10.0.0 is newer", "ascend-attn check"),
+        ({"cann": "8.3.RC2"}, "FAIL CANN: 8.3.RC2", "CANN 8.5 or later"),
+        ({"cann": ""}, "note CANN: an unknown release", "8.5 or later"),
+        ({"compiler": None}, "FAIL compiler", "set_env.sh"),
+        ({"inf_nan": False}, "FAIL INF/NAN mode: off", "unset INF_NAN_MODE_ENABLE"),
+        ({"part": "Ascend310P3", "inf_nan": False}, "FAIL device", "cannot run on the Ascend310P3"),
+        ({"part": "Ascend950PR_9599"}, "note device: the Ascend950PR_9599", "ascend-attn check"),
+    ],
+    ids=str,
+)
+def test_what_is_amiss_is_named_with_its_remedy(on_host, host, finding, advice):
+    status, said = on_host(**host)
+    assert status == finding.startswith("FAIL")
+    assert advice in said[said.index(finding) :]

@@ -282,7 +282,7 @@ def _compiler() -> Iterator[Finding]:
         find_compiler()
     except ToolchainError as error:
         yield Finding(
-            "note", "offline compiler", f"only compile-check and modelled tuning need it: {error}"
+            "note", "offline compiler", f"only the checks without an NPU need it: {error}"
         )
     else:
         yield Finding("ok", "offline compiler", f"ascendnpu-ir {_installed('ascendnpu-ir')}")

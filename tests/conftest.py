@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, settings
 
 from ascend_attn import devices
 from ascend_attn.devices.cuda import cuda_target
-from ascend_attn.toolchain.compiler import ToolchainError, compiler_path
+from ascend_attn.toolchain.install import ToolchainError, find_compiler
 from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.tuning import lookup
 from support import lowered
@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(items):
 
 def _missing_for_ascend(needs_mlir):
     try:
-        compiler_path()
+        find_compiler()
     except ToolchainError as error:
         return str(error)
     if needs_mlir and (tools := lowered.missing_tools()):

@@ -18,7 +18,8 @@ from ascend_attn.devices import ascend, chips
 from ascend_attn.launchers import masks
 from ascend_attn.launchers.plan import ConfigWarning
 from ascend_attn.toolchain import check
-from ascend_attn.toolchain.compiler import command_line, compile_source, compiler_path, lower
+from ascend_attn.toolchain.compiler import command_line, compile_source, lower
+from ascend_attn.toolchain.install import find_compiler
 from ascend_attn.toolchain.parts import PARTS
 from ascend_attn.toolchain.standin import Driver, StandInNpu
 from ascend_attn.tuning import lookup
@@ -155,7 +156,7 @@ def test_a_part_of_another_generation_is_refused_by_name(name):
 
 
 def test_the_users_compiler_has_a_target_for_each_part_or_the_part_is_refused(monkeypatch):
-    monkeypatch.setenv("PATH", str(compiler_path().parent), os.pathsep)
+    monkeypatch.setenv("PATH", str(find_compiler().path.parent), os.pathsep)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for part in PARTS.values():
@@ -347,7 +348,7 @@ def test_a_config_that_does_not_compile_warns_once_and_steps_down():
 
 
 def test_the_real_compilers_overflow_steps_down_to_what_fits():
-    npu = Counting(lambda source: not compile_source(source).fits)
+    npu = Counting(lambda source: not compile_source(source, find_compiler()).fits)
     with npu.active(flash_table(Config(256, 128))), pytest.warns(ConfigWarning):
         flash_attention(*inputs())
     assert npu.launches[0].arguments["BLOCK_M"] == 128
@@ -428,4 +429,9 @@ def test_every_pair_of_options_fits(op, choice):
         op, choice["dtype"], Size(2, 2, 1, 144, choice["len_k"], choice["dim"]), features
     )
     for launch in check.record(StandInNpu(B3), call):
-        assert check.Checked(launch, call, compile_source(launch.source)).faults(Floor()) == []
+        assert (
+            check.Checked(launch, call, compile_source(launch.source, find_compiler())).faults(
+                Floor()
+            )
+            == []
+        )

@@ -6,7 +6,7 @@ import pytest
 
 from ascend_attn.devices import releases
 from ascend_attn.devices.ascend import ascend_target
-from ascend_attn.toolchain.compiler import compiler_path
+from ascend_attn.toolchain.install import find_compiler
 from support.vendor import PRINTED, fake_compiler
 
 
@@ -26,7 +26,7 @@ def test_the_release_is_read_from_the_compiler(release, printed, tmp_path):
 @pytest.mark.ascend
 def test_the_installed_compiler_has_the_release_of_its_wheel():
     wheel = importlib.metadata.version("ascendnpu-ir")
-    assert wheel.startswith(releases.compiler_release(compiler_path()))
+    assert wheel.startswith(releases.compiler_release(find_compiler().path))
 
 
 def test_a_compiler_that_is_missing_or_names_no_release_is_an_error(tmp_path):

@@ -428,10 +428,7 @@ def test_every_pair_of_options_fits(op, choice):
     call = Attention(
         op, choice["dtype"], Size(2, 2, 1, 144, choice["len_k"], choice["dim"]), features
     )
-    for launch in check.record(StandInNpu(B3), call):
-        assert (
-            check.Checked(launch, call, compile_source(launch.source, find_compiler())).faults(
-                Floor()
-            )
-            == []
-        )
+    compiler = find_compiler()
+    for launch in check.record(StandInNpu(B3, compiler=compiler.release), call):
+        report = compile_source(launch.source, compiler)
+        assert check.Checked(launch, call, report, compiler.release).faults(Floor()) == []

@@ -10,10 +10,11 @@ import peers
 import torch
 
 import ascend_attn
-from ascend_attn import activations, devices, reference
-from ascend_attn.activations import Layer
-from ascend_attn.cli.common import table
-from ascend_attn.timing import device_name
+from ascend_attn import devices
+from ascend_attn.tools import activations, reference
+from ascend_attn.tools.activations import Layer
+from ascend_attn.tools.cli.common import table
+from ascend_attn.tools.timing import device_name
 
 TEXT_MODELS = (
     "openai-community/gpt2",

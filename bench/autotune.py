@@ -2,7 +2,7 @@
 
 import sys
 
-from ascend_attn.cli import main
+from ascend_attn.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["tune", *sys.argv[1:]]))

@@ -2,12 +2,12 @@
 
 import argparse
 
-from ascend_attn.cli.common import table
-from ascend_attn.toolchain import balance, check, cost
-from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS, Part
-from ascend_attn.toolchain.standin import StandInNpu
-from ascend_attn.workloads.attention import Attention
-from ascend_attn.workloads.base import Size
+from ascend_attn.tools.cli.common import table
+from ascend_attn.tools.toolchain import balance, check, cost
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS, Part
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads.attention import Attention
+from ascend_attn.tools.workloads.base import Size
 
 OPS = ("flash_attention", "int8_attention_float_pv", "int8_attention")
 

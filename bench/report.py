@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ascend_attn.cli.common import table
+from ascend_attn.tools.cli.common import table
 
 Rows = list[dict[str, Any]]
 _COLOURS = {

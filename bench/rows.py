@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ascend_attn import devices, merge_attention, quantize_absmax
-from ascend_attn.cli.common import table
-from ascend_attn.timing import device_name, median_seconds
-from ascend_attn.tuning.config import DTYPES
-from ascend_attn.workloads.merge import merge_by_definition
-from ascend_attn.workloads.rows import Rows
+from ascend_attn.config.shapes import DTYPES
+from ascend_attn.tools.cli.common import table
+from ascend_attn.tools.timing import device_name, median_seconds
+from ascend_attn.tools.workloads.merge import merge_by_definition
+from ascend_attn.tools.workloads.rows import Rows
 
 VALUES = 2**27
 KINDS = ("softmax", "l2", "absmax")

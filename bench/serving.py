@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn import devices, reference
-from ascend_attn.activations import Layer, from_model
-from ascend_attn.cli.common import table
-from ascend_attn.timing import device_name, median_seconds
-from ascend_attn.workloads.base import Size
-from ascend_attn.workloads.serving import ROPE, Append, Cached
+from ascend_attn import devices
+from ascend_attn.tools import reference
+from ascend_attn.tools.activations import Layer, from_model
+from ascend_attn.tools.cli.common import table
+from ascend_attn.tools.timing import device_name, median_seconds
+from ascend_attn.tools.workloads.base import Size
+from ascend_attn.tools.workloads.serving import ROPE, Append, Cached
 
 DECODE = (Size(32, 32, 8, 1, 8192, 128), Size(1, 32, 8, 1, 131072, 128))
 LATENT = tuple(Size(64, heads, 1, 1, 4096, 512) for heads in (16, 128))

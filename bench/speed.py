@@ -18,9 +18,10 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from ascend_attn import flash_attention, int8_attention, reference
-from ascend_attn.isolation import Workers
-from ascend_attn.timing import device_name, median_seconds
+from ascend_attn import flash_attention, int8_attention
+from ascend_attn.tools import reference
+from ascend_attn.tools.isolation import Workers
+from ascend_attn.tools.timing import device_name, median_seconds
 
 Shape = tuple[int, int, int, int]
 GPU = torch.device("cuda", 0)

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ascend_attn import flash_attention, flash_attention_varlen
-from ascend_attn.cli.common import table
-from ascend_attn.timing import device_name, median_seconds
+from ascend_attn.tools.cli.common import table
+from ascend_attn.tools.timing import device_name, median_seconds
 
 GPU = torch.device("cuda", 0)
 CASES = [((2, 16, 8192, 128), False), ((2, 16, 8192, 128), True), ((2, 32, 8192, 64), True)]

@@ -179,7 +179,7 @@ def _releases() -> Iterator[Finding]:
 
 
 def _configs() -> Iterator[Finding]:
-    from ascend_attn.tuning import lookup, store
+    from ascend_attn.config import lookup, store
 
     try:
         shipped, total = len(lookup.shipped().entries), len(lookup.installed().entries)
@@ -192,8 +192,9 @@ def _configs() -> Iterator[Finding]:
 
 
 def _device() -> Iterator[Finding]:
-    from ascend_attn import devices, timing
+    from ascend_attn import devices
     from ascend_attn.devices import chips
+    from ascend_attn.tools import timing
 
     device = devices.best()
     if (
@@ -236,7 +237,7 @@ def _error(device: Any, lengths: tuple[int, ...], causal: bool) -> float:
     import torch
 
     import ascend_attn
-    from ascend_attn import reference
+    from ascend_attn.tools import reference
 
     generator = torch.Generator().manual_seed(0)
     qkv = torch.randn(3, 1, 2, sum(lengths), 128, generator=generator).bfloat16()
@@ -276,7 +277,7 @@ def _kernels() -> Iterator[Finding]:
 
 
 def _compiler() -> Iterator[Finding]:
-    from ascend_attn.toolchain.install import ToolchainError, find_compiler
+    from ascend_attn.tools.toolchain.install import ToolchainError, find_compiler
 
     try:
         find_compiler()
@@ -325,7 +326,7 @@ def main() -> int:
     if sys.argv[1:] == ["doctor"]:
         return doctor()
     try:
-        from ascend_attn import cli
+        from ascend_attn.tools import cli
     except Exception as error:
         print(
             f"ascend-attn: {_why(error)}\n`ascend-attn doctor` says how to mend it.",

@@ -17,10 +17,10 @@ import triton.language as tl
 from hypothesis import HealthCheck, settings
 
 from ascend_attn import devices
+from ascend_attn.config import lookup
 from ascend_attn.devices.cuda import cuda_target
-from ascend_attn.toolchain.install import ToolchainError, find_compiler
-from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
-from ascend_attn.tuning import lookup
+from ascend_attn.tools.toolchain.install import ToolchainError, find_compiler
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
 from support import lowered
 from support.attention import DEVICE
 from support.strict import strict

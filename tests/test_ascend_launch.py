@@ -13,20 +13,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.compiler import errors
 
 import ascend_attn
-from ascend_attn import flash_attention, int8_attention, workloads
+from ascend_attn import flash_attention, int8_attention
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config
+from ascend_attn.config.store import Entry
 from ascend_attn.devices import ascend, chips
 from ascend_attn.launchers import masks
 from ascend_attn.launchers.plan import ConfigWarning
-from ascend_attn.toolchain import check
-from ascend_attn.toolchain.compiler import command_line, compile_source, lower
-from ascend_attn.toolchain.install import find_compiler
-from ascend_attn.toolchain.parts import PARTS
-from ascend_attn.toolchain.standin import Driver, StandInNpu
-from ascend_attn.tuning import lookup
-from ascend_attn.tuning.config import Config
-from ascend_attn.tuning.store import Entry
-from ascend_attn.workloads.attention import Attention
-from ascend_attn.workloads.base import Floor, Size
+from ascend_attn.tools import workloads
+from ascend_attn.tools.toolchain import check
+from ascend_attn.tools.toolchain.compiler import command_line, compile_source, lower
+from ascend_attn.tools.toolchain.install import find_compiler
+from ascend_attn.tools.toolchain.parts import PARTS
+from ascend_attn.tools.toolchain.standin import Driver, StandInNpu
+from ascend_attn.tools.workloads.attention import Attention
+from ascend_attn.tools.workloads.base import Floor, Size
 from support.process import python
 from support.vendor import PRINTED, fake_compiler
 from test_result_layouts import CASES
@@ -93,8 +94,8 @@ def test_a_configs_tiles_and_options_reach_the_compiler():
 ON_AN_NPU = """
 import types, torch, ascend_attn
 from ascend_attn import devices
-from ascend_attn.toolchain.parts import PARTS
-from ascend_attn.toolchain.standin import Driver
+from ascend_attn.tools.toolchain.parts import PARTS
+from ascend_attn.tools.toolchain.standin import Driver
 
 driver = Driver(PARTS["Ascend910B1"])
 npu = types.SimpleNamespace(device=driver.device, is_available=lambda: True)
@@ -116,8 +117,8 @@ def test_an_npu_tensor_gets_its_own_device_and_the_compiler_on_the_path(tmp_path
 WITH_TRANSFER_TO_NPU = """
 import contextlib, types, torch, triton
 from ascend_attn.devices.ascend import AscendDevice
-from ascend_attn.toolchain.parts import PARTS
-from ascend_attn.toolchain.standin import Driver
+from ascend_attn.tools.toolchain.parts import PARTS
+from ascend_attn.tools.toolchain.standin import Driver
 
 class Npu(Driver):
     is_active = staticmethod(lambda: True)

@@ -7,8 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ascend_attn import devices, flash_attention
-from ascend_attn.tuning import lookup
-from ascend_attn.tuning.config import Config
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config
 from support.attention import DEVICE, DTYPES, LOWEST, assert_same_bits, qkv, randn, with_config
 from support.gradients import check_gradients
 from support.strict import strict

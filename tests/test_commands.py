@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ascend_attn import activations, cli, workloads
-from ascend_attn.workloads.attention import Attention
-from ascend_attn.workloads.base import Size
+from ascend_attn.tools import activations, cli, workloads
+from ascend_attn.tools.workloads.attention import Attention
+from ascend_attn.tools.workloads.base import Size
 
 
 def errors(text):

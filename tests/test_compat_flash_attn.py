@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from ascend_attn import compat, reference
+from ascend_attn import compat
+from ascend_attn.tools import reference
 from support.attention import DEVICE, assert_same_bits, randn
 from support.calls import recorded
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from ascend_attn import reference
 from ascend_attn.compat import override_sdpa, sageattn, scaled_dot_product_attention
-from ascend_attn.workloads.attention import INT8_TOLERANCE
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 from support.attention import DEVICE, qkv, randn
 from support.calls import recorded
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 import triton.language as tl
 
-from ascend_attn import cli
-from ascend_attn.tiles.entry import kernel
-from ascend_attn.toolchain import check, compiler
-from ascend_attn.toolchain.parts import CHECKED_PARTS, PARTS
-from ascend_attn.toolchain.standin import StandInNpu
-from ascend_attn.tuning import lookup, store
-from ascend_attn.tuning.config import Config, ShapeClass
-from ascend_attn.tuning.store import Entry
-from ascend_attn.workloads.attention import Attention
-from ascend_attn.workloads.base import Floor, Size
+from ascend_attn.config import lookup, store
+from ascend_attn.config.shapes import Config, ShapeClass
+from ascend_attn.config.store import Entry
+from ascend_attn.tiles.records import kernel
+from ascend_attn.tools import cli
+from ascend_attn.tools.toolchain import check, compiler
+from ascend_attn.tools.toolchain.parts import CHECKED_PARTS, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads.attention import Attention
+from ascend_attn.tools.workloads.base import Floor, Size
 from support.configs import entry_for
 
 pytestmark = pytest.mark.ascend

@@ -10,15 +10,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ascend_attn import devices, workloads
-from ascend_attn.autotune.candidates import cuda_configs
+from ascend_attn import devices
+from ascend_attn.config import lookup, store
+from ascend_attn.config.shapes import TUNABLES, Config, ShapeClass
+from ascend_attn.config.store import ConfigError
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.devices.cuda import cuda_target, resident_programs
 from ascend_attn.launchers.flash import FLASH
-from ascend_attn.toolchain.parts import PARTS
-from ascend_attn.tuning import lookup, store
-from ascend_attn.tuning.config import TUNABLES, Config, ShapeClass
-from ascend_attn.tuning.store import ConfigError
+from ascend_attn.tools import workloads
+from ascend_attn.tools.autotune.candidates import cuda_configs
+from ascend_attn.tools.toolchain.parts import PARTS
 from support.configs import entry_for
 from support.strict import strict
 

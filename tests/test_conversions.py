@@ -10,8 +10,8 @@ import triton.language as tl
 from ascend_attn import devices, int8_attention
 from ascend_attn.devices.cuda import CudaDevice, cuda_target
 from ascend_attn.tiles.convert import int_to_float, round_to_int8
-from ascend_attn.tiles.entry import kernel
 from ascend_attn.tiles.memory import vector_at
+from ascend_attn.tiles.records import kernel
 from support.attention import DEVICE, assert_same_bits, qkv, randn
 from support.strict import strict
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 import triton.language as tl
 
-from ascend_attn.tiles.entry import kernel
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config
+from ascend_attn.config.store import Entry
+from ascend_attn.tiles.records import kernel
 from ascend_attn.tiles.schedule import pick_task
-from ascend_attn.toolchain import balance, check, cost
-from ascend_attn.toolchain.parts import PARTS
-from ascend_attn.toolchain.standin import StandInNpu
-from ascend_attn.tuning import lookup
-from ascend_attn.tuning.config import Config
-from ascend_attn.tuning.store import Entry
-from ascend_attn.workloads.attention import Attention
-from ascend_attn.workloads.base import Size
+from ascend_attn.tools.toolchain import balance, check, cost
+from ascend_attn.tools.toolchain.parts import PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads.attention import Attention
+from ascend_attn.tools.workloads.base import Size
 from support.strict import strict
 
 B3 = PARTS["Ascend910B3"]

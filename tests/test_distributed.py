@@ -15,9 +15,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ascend_attn import reference
 from ascend_attn.distributed import context_parallel_attention, layouts, ring
-from ascend_attn.workloads.attention import INT8_TOLERANCE
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 from support.attention import DEVICE
 from support.ranks import Ranks
 

@@ -8,9 +8,10 @@ import pytest
 
 import ascend_attn
 import ascend_attn_doctor as doctor
-from ascend_attn import cli, devices, reference
-from ascend_attn.toolchain.parts import PARTS
-from ascend_attn.toolchain.standin import StandInNpu
+from ascend_attn import devices
+from ascend_attn.tools import cli, reference
+from ascend_attn.tools.toolchain.parts import PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
 from support.process import python
 from support.vendor import PRINTED, fake_compiler
 
@@ -102,7 +103,7 @@ def on_host(monkeypatch, tmp_path, capsys):
             patch.setattr(devices, "best", lambda: types.SimpleNamespace(type="npu"))
             chip = dataclasses.replace(PARTS["Ascend910B3"], name=part)
             patch.setattr(devices, "of", lambda device: StandInNpu(chip))
-            patch.setattr("ascend_attn.timing.device_name", lambda device: "npu")
+            patch.setattr("ascend_attn.tools.timing.device_name", lambda device: "npu")
             return cli.main(["doctor"]), capsys.readouterr().out
 
     return run

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from ascend_attn import flash_attention, flash_attention_varlen, reference
-from ascend_attn.launchers.dropout import draw_seed
+from ascend_attn import flash_attention, flash_attention_varlen
+from ascend_attn.api.flash import draw_seed
+from ascend_attn.config.shapes import Config
 from ascend_attn.tiles.formats import P_FORMATS
-from ascend_attn.tuning.config import Config
+from ascend_attn.tools import reference
 from support.attention import DEVICE, assert_same_bits, qkv, randn, with_config
 from support.formats import round_by_table
 from support.gradients import check_gradients, offsets

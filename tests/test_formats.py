@@ -8,9 +8,9 @@ import torch.nn.functional as F
 import triton.language as tl
 
 from ascend_attn import devices
-from ascend_attn.tiles.entry import kernel
 from ascend_attn.tiles.formats import P_FORMATS, round_to_format
 from ascend_attn.tiles.memory import vector_at
+from ascend_attn.tiles.records import kernel
 from support.attention import DEVICE, assert_same_bits
 from support.formats import round_by_table, values_of
 

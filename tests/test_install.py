@@ -7,7 +7,7 @@ from support.process import ROOT, python
 pytestmark = pytest.mark.slow
 OFFLINE = ("--quiet", "--no-deps", "--no-build-isolation")
 WHERE = """
-from ascend_attn.tuning import lookup
+from ascend_attn.config import lookup
 print(lookup.shipped_folder(), len(lookup.shipped().entries))
 """
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from ascend_attn import flash_attention, int8_attention
-from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.records import kernel
 from support.attention import assert_same_bits, qkv
 from support.process import python
 from support.strict import strict
@@ -18,7 +18,7 @@ FIRST_USE = """
 import os, warnings
 import triton, triton.language as tl
 import torch, ascend_attn
-from ascend_attn import reference
+from ascend_attn.tools import reference
 
 variables = dict(os.environ)
 q = torch.randn(1, 1, 20, 64).bfloat16()

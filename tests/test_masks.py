@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from ascend_attn import flash_attention, int8_attention, reference
+from ascend_attn import flash_attention, int8_attention
+from ascend_attn.tools import reference
 from support.attention import (
     DEVICE,
     DTYPES,

@@ -7,9 +7,10 @@ import math
 import pytest
 import torch
 
-from ascend_attn import merge_attention, reference
+from ascend_attn import merge_attention
 from ascend_attn.launchers.merge import merge_parts
-from ascend_attn.workloads.merge import merge_by_definition
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.merge import merge_by_definition
 from support.attention import (
     DEVICE,
     DTYPES,

@@ -5,11 +5,12 @@ import dataclasses
 import pytest
 import torch
 
-from ascend_attn import devices, workloads
+from ascend_attn import devices
 from ascend_attn.devices.cuda import cuda_target
-from ascend_attn.workloads.attention import Attention
-from ascend_attn.workloads.base import Size
-from ascend_attn.workloads.rows import Rows
+from ascend_attn.tools import workloads
+from ascend_attn.tools.workloads.attention import Attention
+from ascend_attn.tools.workloads.base import Size
+from ascend_attn.tools.workloads.rows import Rows
 from support.cross_compile import CrossCompiler, key_loop
 
 pytestmark = pytest.mark.upstream

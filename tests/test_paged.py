@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
-from ascend_attn import append_kv, devices, paged_attention, reference
-from ascend_attn.activations import from_model
+from ascend_attn import append_kv, devices, paged_attention
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.launchers.paged import choose_splits
-from ascend_attn.tuning import lookup
-from ascend_attn.tuning.config import Config
+from ascend_attn.tools import reference
+from ascend_attn.tools.activations import from_model
 from support.attention import DEVICE, assert_same_bits, randn, with_config
 from support.serving import Batch, indices
 from support.strict import strict

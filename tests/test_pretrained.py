@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ascend_attn import reference
+from ascend_attn.tools import reference
 from support.attention import DEVICE
 from support.calls import recorded
 

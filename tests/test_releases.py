@@ -6,7 +6,7 @@ import pytest
 
 from ascend_attn.devices import releases
 from ascend_attn.devices.ascend import ascend_target
-from ascend_attn.toolchain.install import find_compiler
+from ascend_attn.tools.toolchain.install import find_compiler
 from support.vendor import PRINTED, fake_compiler
 
 

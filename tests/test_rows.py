@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from ascend_attn import normalize_rows, quantize_absmax, softmax
+from ascend_attn.config.shapes import Config
 from ascend_attn.launchers import rows as launcher
 from ascend_attn.launchers.rows import TUNABLE_OF_KIND
-from ascend_attn.toolchain import check as toolchain
-from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
-from ascend_attn.toolchain.standin import StandInNpu
-from ascend_attn.tuning.config import Config
-from ascend_attn.workloads.rows import Rows, absmax_error, rows_by_definition
+from ascend_attn.tools.toolchain import check as toolchain
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads.rows import Rows, absmax_error, rows_by_definition
 from support.attention import (
     DEVICE,
     DTYPES,

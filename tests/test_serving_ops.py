@@ -8,11 +8,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import ascend_attn
 from ascend_attn import append_kv, mla_attention, paged_attention
-from ascend_attn.toolchain import check
-from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
-from ascend_attn.toolchain.standin import StandInNpu
-from ascend_attn.workloads.base import Size
-from ascend_attn.workloads.serving import Cached
+from ascend_attn.tools.toolchain import check
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads.base import Size
+from ascend_attn.tools.workloads.serving import Cached
 from support.attention import DEVICE, assert_same_bits, randn
 from support.serving import Batch, LatentBatch, indices
 

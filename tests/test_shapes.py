@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_attn import devices, flash_attention, int8_attention
+from ascend_attn.config.shapes import Config
 from ascend_attn.launchers import flash, int8
-from ascend_attn.tuning.config import Config
 from support.attention import (
     DEVICE,
     DTYPES,

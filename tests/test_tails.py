@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ascend_attn import flash_attention, int8_attention
-from ascend_attn.tuning import lookup
-from ascend_attn.tuning.config import Config
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config
 from support.attention import (
     assert_same_bits,
     check_flash,

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from ascend_attn import reference
+from ascend_attn.tools import reference
 from support.attention import DEVICE
 from support.calls import recorded
 

@@ -7,15 +7,16 @@ import time
 import pytest
 import torch
 
-from ascend_attn import cli, devices
-from ascend_attn.autotune import trials
-from ascend_attn.autotune.search import Journal, Search
-from ascend_attn.autotune.trials import Trial
-from ascend_attn.isolation import Outcome, Refusal, Workers
-from ascend_attn.tuning import store
-from ascend_attn.tuning.config import Config
-from ascend_attn.workloads.attention import Attention
-from ascend_attn.workloads.base import Size
+from ascend_attn import devices
+from ascend_attn.config import store
+from ascend_attn.config.shapes import Config
+from ascend_attn.tools import cli
+from ascend_attn.tools.autotune import trials
+from ascend_attn.tools.autotune.search import Journal, Search
+from ascend_attn.tools.autotune.trials import Trial
+from ascend_attn.tools.isolation import Outcome, Refusal, Workers
+from ascend_attn.tools.workloads.attention import Attention
+from ascend_attn.tools.workloads.base import Size
 from support.attention import DEVICE
 
 CALL = Attention("flash_attention", "bf16", Size(1, 1, 1, 40, 300, 128), ("causal",))
@@ -99,7 +100,7 @@ def test_a_wrong_output_is_dropped(monkeypatch, spoil):
 
 
 def test_a_long_call_is_checked_on_its_first_and_last_rows(monkeypatch):
-    monkeypatch.setattr("ascend_attn.workloads.attention._CHECKED_SCORES", 3000)
+    monkeypatch.setattr("ascend_attn.tools.workloads.attention._CHECKED_SCORES", 3000)
     features = ("causal", "bottom_right", "bshd", "alibi", "bool_mask")
     call = dataclasses.replace(CALL, size=Size(2, 2, 1, 40, 300, 64), features=features)
     assert 0 < call.error(DEVICE) <= 1

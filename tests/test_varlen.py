@@ -15,10 +15,10 @@ from ascend_attn import (
 )
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.kernels import flash as flash_kernel
-from ascend_attn.toolchain.check import compile_launches
-from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
-from ascend_attn.toolchain.standin import StandInNpu
-from ascend_attn.workloads.attention import INT8_TOLERANCE
+from ascend_attn.tools.toolchain.check import compile_launches
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 from support.attention import DEVICE, assert_same_bits, randn
 from support.gradients import check_packed, offsets, packed_qkv, poison_unused
 from support.strict import strict

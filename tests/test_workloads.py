@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from ascend_attn import reference
-from ascend_attn.workloads import attention, merge
-from ascend_attn.workloads.base import Size
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads import attention, merge
+from ascend_attn.tools.workloads.base import Size
 from support.attention import DEVICE
 
 

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 
 from ascend_attn import devices
-from ascend_attn.emulator.device import EmulatedNpu
-from ascend_attn.emulator.faults import EmulationError
-from ascend_attn.toolchain.install import find_compiler
-from ascend_attn.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.emulator.device import EmulatedNpu
+from ascend_attn.tools.emulator.faults import EmulationError
+from ascend_attn.tools.toolchain.install import find_compiler
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
 
 __all__ = ["EmulationError", "emulate"]
 

@@ -5,10 +5,11 @@ import math
 import torch
 
 import ascend_attn
-from ascend_attn import devices, reference
-from ascend_attn.tuning import lookup
-from ascend_attn.tuning.store import Entry
-from ascend_attn.workloads.attention import INT8_TOLERANCE
+from ascend_attn import devices
+from ascend_attn.config import lookup
+from ascend_attn.config.store import Entry
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 
 DEVICE = devices.best()
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

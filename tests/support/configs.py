@@ -1,6 +1,6 @@
 """Entries of a config file."""
 
-from ascend_attn.tuning.store import Entry
+from ascend_attn.config.store import Entry
 
 
 def entry_for(device, shape, config, source="manual"):

@@ -7,8 +7,8 @@ import math
 import torch
 
 import ascend_attn
-from ascend_attn import reference
-from ascend_attn.launchers.dropout import draw_seed
+from ascend_attn.api.flash import draw_seed
+from ascend_attn.tools import reference
 from support.attention import DEVICE, assert_as_good_as_plain, randn
 
 _LEARNED = ("attn_mask", "sinks")

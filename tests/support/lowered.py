@@ -14,9 +14,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ascend_attn import cache
-from ascend_attn.toolchain.compiler import lower
-from ascend_attn.toolchain.standin import StandInNpu
+from ascend_attn.tools import disk_cache
+from ascend_attn.tools.toolchain.compiler import lower
+from ascend_attn.tools.toolchain.standin import StandInNpu
 
 PACKAGES = "mlir-19-tools llvm-19 libmlir-19 gcc"
 _PASSES = [
@@ -78,7 +78,7 @@ def _build(linalg):
     linalg = re.sub(r"\n *annotation\.mark [^\n]*", "", linalg)
     linalg = linalg.replace(" attributes {", " attributes {llvm.emit_c_interface, ", 1)
     key = hashlib.sha256(repr((linalg, _PASSES, _ARENA)).encode()).hexdigest()
-    library = cache.folder() / "lowered" / f"{key}.so"
+    library = disk_cache.folder() / "lowered" / f"{key}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:

@@ -6,8 +6,8 @@ import math
 import torch
 
 import ascend_attn
-from ascend_attn import reference
-from ascend_attn.workloads.serving import INT8_CACHE_TOLERANCE
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.serving import INT8_CACHE_TOLERANCE
 from support.attention import DEVICE, _assert_lse, _score_size, assert_as_good_as_plain, randn
 
 

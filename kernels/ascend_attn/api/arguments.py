@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ascend_attn.launchers.checks import check_scale, shown
+from ascend_attn.problems.checks import check_scale, shown
 
 Align = Literal["top_left", "bottom_right"] | int
 Layout = Literal["BHSD", "BSHD", "BNSD", "BSND"]

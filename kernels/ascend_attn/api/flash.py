@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ascend_attn.api.arguments import (
@@ -13,10 +14,15 @@ from ascend_attn.api.arguments import (
     number,
     typed,
 )
-from ascend_attn.launchers.dropout import draw_seed
 from ascend_attn.ops import flash as ops
+from ascend_attn.problems.flash import SEED_WORDS
 
 PFormat = Literal["fp8_e4m3", "hif8"]
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Dropout's seed. It is drawn on the device, so each replay of a graph gets a new one."""
+    return torch.randint(0, 2**31 - 1, (SEED_WORDS,), dtype=torch.int32, device=device)
 
 
 def add_weight_options(

@@ -11,10 +11,10 @@ from ascend_attn import devices
 from ascend_attn.api.arguments import refuse
 from ascend_attn.api.flash import flash_attention
 from ascend_attn.api.int8 import int8_attention
-from ascend_attn.launchers.checks import own_layout
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.launchers.masks import compact, mask_form
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
+from ascend_attn.problems.checks import own_layout
 
 
 def _resized(x: Tensor, axis: int, size: int) -> Tensor:
@@ -37,6 +37,12 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         sizes += [(2, 1), *((1, len_k) for len_k in lengths)]
     for len_q, len_k in sizes:
         call = given | {name: _resized(given[name], axis, len_k) for name in "kv"}
+        # Keys that no query sees would be left out.
+        window = given.get("window") or (None, None)
+        call |= {
+            "align": "bottom_right",
+            "window": (None if window[0] is None else len_k, window[1]),
+        }
         call["q"] = _resized(given["q"], axis, len_q)
         if mask is not None:
             batch, heads, queries, keys = compact(mask).shape

@@ -17,7 +17,7 @@ from ascend_attn.api.arguments import (
     on_host,
     refuse,
 )
-from ascend_attn.launchers.checks import shown
+from ascend_attn.problems.checks import shown
 
 WindowSize = Sequence[int | Tensor] | Tensor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ascend_attn
 from ascend_attn.api.arguments import Layout, check_tensors, is_integer, is_outside, number, refuse
-from ascend_attn.launchers.checks import LARGEST_INDEX, check_broadcasts, check_choice, shown
+from ascend_attn.problems.checks import LARGEST_INDEX, check_broadcasts, check_choice, shown
 
 _UNBOUNDED = 2**31 - 1
 _COMPRESSED_MASK = (2048, 2048)

@@ -8,9 +8,9 @@ from torch import Tensor
 import ascend_attn
 from ascend_attn.api.arguments import check_tensors, is_integer, is_outside
 from ascend_attn.compat.flash_attn import WindowSize, score_options, their_lse
-from ascend_attn.launchers.checks import INDEX_DTYPES, check_softcap, shown
-from ascend_attn.launchers.requests import PAGE_MULTIPLE, check_splits
 from ascend_attn.ops.registry import without_backward
+from ascend_attn.problems.checks import INDEX_DTYPES, check_softcap, shown
+from ascend_attn.problems.requests import PAGE_MULTIPLE, check_splits
 
 
 def flash_attn_with_kvcache(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import ascend_attn
 from ascend_attn.api.arguments import PV, Layout, named_scale, typed
-from ascend_attn.launchers.checks import shown
+from ascend_attn.problems.checks import shown
 
 _LAYOUTS: dict[str, Layout] = {"HND": "BHSD", "NHD": "BSHD"}
 

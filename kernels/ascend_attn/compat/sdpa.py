@@ -13,7 +13,7 @@ from torch import Tensor
 
 import ascend_attn
 from ascend_attn.api.arguments import check_tensors, on_host, typed
-from ascend_attn.launchers.checks import shown
+from ascend_attn.problems.checks import shown
 
 _NAME = "scaled_dot_product_attention"
 

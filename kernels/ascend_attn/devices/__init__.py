@@ -10,8 +10,9 @@ import torch
 from ascend_attn.devices.ascend import AscendDevice, ascend_target
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 from ascend_attn.devices.cuda import CudaDevice
+from ascend_attn.devices.lowering import Lowering
 
-__all__ = ["CompileError", "Device", "Run", "Target", "Unit", "best", "of", "using"]
+__all__ = ["CompileError", "Device", "Lowering", "Run", "Target", "Unit", "best", "of", "using"]
 
 _stand_in: ContextVar[Device | None] = ContextVar("ascend_attn_device", default=None)
 

@@ -11,6 +11,7 @@ import triton
 
 from ascend_attn.devices import chips
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
+from ascend_attn.devices.lowering import Lowering
 from ascend_attn.devices.releases import NEWEST, OLDEST, RELEASES, compiler_in_use, compiler_release
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
@@ -31,17 +32,19 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str =
     """An A2 or A3 part. Its conversions are native: the magic ones only add vector passes."""
     if compiler not in RELEASES:
         raise ValueError(f"compiler is {compiler!r}; accepted: {', '.join(RELEASES)}")
-    return Target(
-        "ascend",
-        name,
-        cube_cores,
-        vector_cores,
+    lowering = Lowering(
+        on_cube=True,
+        scales_in_exponent=False,
+        widens_accesses=False,
+        transposes_int8=False,
+        # Triton-Ascend 3.2.2 fails on loads that mask the head dimension, and needs none. Upstream
+        # Triton, whose interpreter can stand in for it, has only powers of two.
+        narrowest_tile=None if FOR_ASCEND else 16,
         to_float="native",
         to_int="saturate",
-        any_width=bool(FOR_ASCEND),
-        compiler=compiler,
         options=() if compiler == OLDEST else _PIPELINING,
     )
+    return Target("ascend", name, cube_cores, vector_cores, lowering, compiler)
 
 
 def _knows_launcher() -> bool:

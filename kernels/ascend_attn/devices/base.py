@@ -1,9 +1,14 @@
 """What the launchers know about a device, and how they launch on it."""
 
+import collections
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from ascend_attn.devices.lowering import Lowering
+from ascend_attn.tiles.records import spelled_out
 
 Unit = Literal["cube", "vector"]
 """The cores that a kernel runs on: "cube" if it holds a dot."""
@@ -23,20 +28,9 @@ class Target:
     name: str
     cube_cores: int
     vector_cores: int
-    to_float: str
-    to_int: str
-    descriptors: bool = False
-    """Whether tiles can be loaded through tensor descriptors (Hopper's TMA)."""
-    assembly: bool = False
-    """Whether kernels may hold NVIDIA's assembly, which no interpreter can run."""
-    gathers: bool = False
-    """Whether picking from a tile by index is fast."""
-    any_width: bool = False
-    """Whether a tile's width need not be a power of two."""
+    lowering: Lowering
     compiler: str | None = None
     """The release of Huawei's compiler, as a key of `releases.RELEASES`. None on a GPU."""
-    options: tuple[tuple[str, Any], ...] = ()
-    """Keywords for Triton's compiler, where a config does not give them."""
 
     @property
     def is_ascend(self) -> bool:
@@ -46,11 +40,26 @@ class Target:
         return self.cube_cores if unit == "cube" else self.vector_cores
 
 
+@functools.cache
+def _places(*names: str) -> dict[str, int]:
+    """Where each of a kernel's parameters stands, under every name that it answers to.
+
+    A pointer such as `scoring_mask_ptr` answers to `scoring_mask`, and to `mask` if no other does.
+    """
+    endings = collections.defaultdict(list)
+    for place, name in enumerate(names):
+        words = name.removesuffix("_ptr").split("_")
+        for start in range(1, len(words)) if name.endswith("_ptr") else ():
+            endings["_".join(words[start:])].append(place)
+    short = {name: places[0] for name, places in endings.items() if len(places) == 1}
+    return short | {name.removesuffix("_ptr"): n for n, name in enumerate(names)}
+
+
 class Device(ABC):
     """One place where kernels run."""
 
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, self.lowering = target, target.lowering
         self._failures: dict[Hashable, str] = {}
 
     @abstractmethod
@@ -71,18 +80,27 @@ class Device(ABC):
         """Wait for all work on the device."""
 
     def bind(self, kernel: Any, unit: Unit, options: Mapping[str, Any], **values: Any) -> Run:
-        """Fix a kernel's scalars and constexprs. The result takes its pointers, in order."""
-        rest = tuple(values.pop(name) for name in kernel.arg_names if not name.endswith("_ptr"))
-        if values:
-            raise TypeError(f"{kernel.__name__} has no parameters {sorted(values)}")
-        options = {**dict(self.target.options), **options}
+        """Fix a kernel's records and scalars. The result takes its pointers by name.
+
+        A pointer that is not given is `None`. A scalar can be given again, to replace its value.
+        """
+        plain = spelled_out(**values)
+        fixed = [
+            plain.pop(n, None) if n.endswith("_ptr") else plain.pop(n) for n in kernel.arg_names
+        ]
+        if plain:
+            raise TypeError(f"{kernel.__name__} has no parameters {sorted(plain)}")
+        options, places = {**dict(self.lowering.options), **options}, _places(*kernel.arg_names)
         run: Run | None = None
 
-        def launch(*pointers: Any) -> None:
+        def launch(**given: Any) -> None:
             nonlocal run
+            args = fixed.copy()
+            for name, value in given.items():
+                args[places[name]] = value
             if run is None:
-                run = self._load_once(kernel, unit, pointers + rest, options)
-            run(*pointers, *rest)
+                run = self._load_once(kernel, unit, args, options)
+            run(*args)
 
         return launch
 
@@ -93,8 +111,8 @@ class Device(ABC):
         if taken := sorted(options.keys() & set(kernel.arg_names)):
             raise CompileError(f"{taken} are arguments of the kernel, not options of the compiler")
         variant = tuple(
-            arg if name.isupper() else getattr(arg, "dtype", arg is None)
-            for name, arg in zip(kernel.arg_names, args, strict=True)
+            arg if parameter.is_constexpr else getattr(arg, "dtype", arg is None)
+            for parameter, arg in zip(kernel.params, args, strict=True)
         )
         key = (kernel.fn, variant, tuple(options.items()))
         if key in self._failures:

@@ -8,6 +8,7 @@ import triton
 from packaging.version import Version
 
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
+from ascend_attn.devices.lowering import Lowering
 
 # Some older releases lack descriptors or gathers, abort on assembly that feeds a dot, or call a
 # compiled kernel without its constexprs.
@@ -19,17 +20,20 @@ _RESERVED_BYTES = 1024  # Of shared memory, for each program.
 
 def cuda_target(capability: int, multiprocessors: int) -> Target:
     """A GPU of compute capability such as 90."""
-    return Target(
-        "cuda",
-        f"sm_{capability}",
-        multiprocessors,
-        multiprocessors,
+    lowering = Lowering(
+        on_cube=False,
+        scales_in_exponent=True,
+        widens_accesses=True,
+        transposes_int8=True,
+        # On Hopper, Triton 3.6 and 3.7 can read outside shared memory when a dot is narrower.
+        narrowest_tile=64,
         to_float="magic" if capability < 89 else "native",
         to_int="native" if capability == 89 else "magic",
         descriptors=capability >= 90 and _RECENT_TRITON,
         assembly=_RECENT_TRITON,
         gathers=_RECENT_TRITON,
     )
+    return Target("cuda", f"sm_{capability}", multiprocessors, multiprocessors, lowering)
 
 
 def resident_programs(compiled: Any, shared_bytes: int, threads: int) -> int:
@@ -39,18 +43,6 @@ def resident_programs(compiled: Any, shared_bytes: int, threads: int) -> int:
     by_memory = shared_bytes // (compiled.metadata.shared + _RESERVED_BYTES)
     slots = threads // 64  # However small the programs are.
     return max(int(min(warps // compiled.metadata.num_warps, by_memory, slots)), 1)
-
-
-def describe_tiles(tensor: torch.Tensor, shape: Any, strides: Any, block: Any) -> Any:
-    """A tensor descriptor, which a kernel takes in place of a pointer."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor(tensor, shape, strides, block)
-
-
-def describe_blocks(buffer: torch.Tensor, rows: int, cols: int) -> Any:
-    """A descriptor of a dense buffer as a list of [rows, cols] blocks."""
-    return describe_tiles(buffer, [buffer.numel() // cols, cols], [cols, 1], [rows, cols])
 
 
 class CudaDevice(Device):

@@ -11,8 +11,8 @@ from ascend_attn.distributed.checks import Call, Lengths, check_together
 from ascend_attn.distributed.peers import Peers
 from ascend_attn.distributed.ring import ring_attention
 from ascend_attn.distributed.routes import even_spans, move
-from ascend_attn.launchers.checks import own_layout
 from ascend_attn.ops.registry import autocast_to
+from ascend_attn.problems.checks import own_layout
 
 
 class _JointShares:

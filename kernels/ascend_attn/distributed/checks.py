@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ascend_attn.api.arguments import check_tensors, geometry, refuse, typed
 from ascend_attn.distributed.peers import Peers, agree
-from ascend_attn.launchers.checks import LARGEST_DIM, LARGEST_INT8_DIM
-from ascend_attn.launchers.problem import Problem, check_keys, check_problem
+from ascend_attn.problems.attention import Problem, check_keys, check_problem
+from ascend_attn.problems.checks import LARGEST_DIM, LARGEST_INT8_DIM
+from ascend_attn.problems.options import Options
 
 
 class Call(NamedTuple):
@@ -35,7 +36,7 @@ def _problem(call: Call, tensors: Sequence[Any], names: Sequence[str]) -> Proble
     options = geometry(call.causal, "top_left", call.scale, None, call.layout)
     largest_dim = LARGEST_INT8_DIM if typed("int8", call.int8, bool) else LARGEST_DIM
     q, k, v = tensors
-    problem = check_problem(q, check_keys(k, v, call.layout, largest_dim), None, **options)
+    problem = check_problem(q, check_keys(k, v, call.layout, largest_dim), None, Options(**options))
     if call.causal and problem.len_q != problem.keys.length:
         raise ValueError(
             f"{names[0]} has {problem.len_q} tokens and {names[1]} {problem.keys.length}; with "

@@ -1,259 +1,231 @@
 """Attention over a KV cache: float, int8 or latent."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
-from ascend_attn.tiles.bias import add_alibi, soft_cap
-from ascend_attn.tiles.edges import mask_edges
-from ascend_attn.tiles.entry import kernel
+from ascend_attn.tiles.edges import Edges, mask_edges
 from ascend_attn.tiles.floats import NEG_INF
 from ascend_attn.tiles.formats import round_to_format
-from ascend_attn.tiles.groups import load_group, load_per_head, name_rows, store_group, store_run
-from ascend_attn.tiles.memory import load_rows
-from ascend_attn.tiles.packing import OUTER, count_tasks, find_sequence, pick_block
-from ascend_attn.tiles.paging import find_keys, load_scales, put_columns, split_tiles, take_columns
-from ascend_attn.tiles.schedule import clamp, visible_tiles
-from ascend_attn.tiles.softmax import softmax_finish, softmax_start, softmax_step
-from ascend_attn.tiles.wide import join_terms, split_rows, unpack_pairs
+from ascend_attn.tiles.groups import (
+    Group,
+    Grouping,
+    load_group,
+    load_per_head,
+    name_rows,
+    pick_group,
+    store_group,
+)
+from ascend_attn.tiles.memory import Rows
+from ascend_attn.tiles.nvidia import unpack_pairs
+from ascend_attn.tiles.paging import (
+    Paging,
+    Piece,
+    Scales,
+    channel_scales,
+    find_piece,
+    load_piece,
+    put_columns,
+    take_columns,
+    token_scales,
+)
+from ascend_attn.tiles.records import helper, kernel
+from ascend_attn.tiles.scoring import Shaping, add_alibi, soft_cap
+from ascend_attn.tiles.sequences import count_tasks
+from ascend_attn.tiles.softmax import Exponent, Softmax, softmax_finish, softmax_start, softmax_step
+from ascend_attn.tiles.wide import join_terms, split_rows
+
+
+class Cache(NamedTuple):
+    k: Rows
+    v: Rows
+    """Without a pointer, the keys are the values too."""
+    rope: Rows
+    """MLA's rotary keys, whose products add to the scores."""
+    k_scale: Scales
+    v_scale: Scales
+    paging: Paging
+    PV: tl.constexpr
+    """How weights meet values: "float", or for int8 "integer" or NVIDIA's "pairs"."""
+    ON_CUBE: tl.constexpr
+    """Whether dots run on Ascend's cube core."""
+    TO_INT: tl.constexpr
+
+
+class Queries(NamedTuple):
+    main: tl.tensor
+    extra: tl.tensor
+    """MLA's rotary part, or the fine term against an int8 cache."""
+    scale: tl.tensor
+
+
+@helper
+def _load_queries(
+    q: Rows, q_rope: Rows, cache: Cache, grouping: Grouping, task: Group, scale: tl.tensor
+) -> Queries:
+    """Against an int8 cache, the queries become two int8 terms."""
+    main = load_group(q, grouping, task)
+    extra = main if q_rope.ptr is None else load_group(q_rope, grouping, task)
+    if cache.k_scale.KIND is not None:
+        main = main.to(tl.float32) * scale
+        if cache.k_scale.KIND == "channel":
+            main *= channel_scales(cache.k_scale, task.kv_h, task.kv_h + 1, cache.k, 1)
+        main, extra, step = split_rows(main, cache.TO_INT)
+        scale = step[:, None]
+    return Queries(main, extra, scale)
+
+
+@helper
+def _piece_at(
+    cache: Cache, grouping: Grouping, task: Group, col: tl.tensor, AS_COLUMN: tl.constexpr
+) -> Piece:
+    lanes = tl.arange(0, cache.paging.PIECE)
+    low = None if grouping.left is None else task.position - grouping.left
+    return find_piece(
+        cache.paging, task.request, col, low, task.end, lanes[:, None] if AS_COLUMN else lanes
+    )
+
+
+@helper
+def _multiply_keys(
+    queries: Queries, cache: Cache, grouping: Grouping, task: Group, col: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's products, the column at which each column's piece stops, and the last keys."""
+    PIECE: tl.constexpr = cache.paging.PIECE
+    KIND: tl.constexpr = tl.float32 if cache.k_scale.KIND is None else tl.int32
+    products = tl.full([queries.main.shape[0], grouping.BLOCK_N], 0.0, tl.float32)
+    stops = tl.full([grouping.BLOCK_N], 0.0, tl.float32)
+    for i in tl.static_range(0, grouping.BLOCK_N, PIECE):
+        piece: Piece = _piece_at(cache, grouping, task, col + i, True)
+        if cache.ON_CUBE:  # The dot shrinks to the keys that are read, and must not vanish.
+            piece = Piece(piece.page, piece.row, tl.maximum(piece.count, 1))
+        keys = load_piece(cache.k, piece, task.kv_h, cache.paging)
+        part = tl.dot(queries.main, tl.trans(keys), input_precision="ieee", out_dtype=KIND)
+        if cache.rope.ptr is not None:
+            rotary = load_piece(cache.rope, piece, 0, cache.paging)
+            part = tl.dot(queries.extra, tl.trans(rotary), part, input_precision="ieee")
+        if cache.k_scale.KIND is not None:
+            part = join_terms(part, tl.dot(queries.extra, tl.trans(keys), out_dtype=KIND))
+        across: Piece = _piece_at(cache, grouping, task, col + i, False)
+        stops = put_columns(stops, tl.broadcast_to((across.count + i).to(tl.float32), [PIECE]), i)
+        if cache.k_scale.KIND == "token":
+            part *= token_scales(cache.k_scale, across, task.kv_h, PIECE, cache.ON_CUBE)
+        products = put_columns(products, part, i)
+    return products * queries.scale, stops, keys
+
+
+@helper
+def _score(
+    products: tl.tensor,
+    stops: tl.tensor,
+    shaping: Shaping,
+    slopes: tl.tensor,
+    grouping: Grouping,
+    ahead: tl.tensor,
+) -> tl.tensor:
+    """The scores of a tile whose first token sits `ahead` of its first key."""
+    _, row_shift = name_rows(grouping)
+    scores = soft_cap(products, shaping)
+    if slopes is not None:
+        scores = add_alibi(scores, slopes[:, None], ahead.to(tl.float32) + row_shift[:, None])
+    first = None if grouping.left is None else ahead - grouping.left
+    last = None if grouping.right is None else ahead + grouping.right
+    # With no table the edges are selected, which also removes the stale scores of unread keys.
+    return mask_edges(scores, Edges("all"), row_shift[:, None], stops[None, :], first, last)
+
+
+@helper
+def _weigh_values(
+    weights: tl.tensor,
+    acc: tl.tensor,
+    acc_odd: tl.tensor,
+    keys: tl.tensor,
+    cache: Cache,
+    grouping: Grouping,
+    task: Group,
+    col: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add a tile's weighted values. With "pairs", the odd channels have their own accumulator."""
+    PIECE: tl.constexpr = cache.paging.PIECE
+    if cache.v_scale.KIND == "token":
+        scales = tl.full(weights.shape, 0.0, tl.float32)
+        for i in tl.static_range(0, grouping.BLOCK_N, PIECE):
+            across: Piece = _piece_at(cache, grouping, task, col + i, False)
+            row = token_scales(cache.v_scale, across, task.kv_h, PIECE, cache.ON_CUBE)
+            scales = put_columns(scales, tl.broadcast_to(row, [weights.shape[0], PIECE]), i)
+        weights *= scales
+    if cache.PV == "integer":
+        p, p_fine, p_step = split_rows(weights, cache.TO_INT)
+        total, fine = tl.full(acc.shape, 0, tl.int32), tl.full(acc.shape, 0, tl.int32)
+    else:
+        p = weights.to(tl.bfloat16 if cache.PV == "pairs" else keys.dtype)
+        total = tl.full(acc.shape, 0.0, tl.float32) if cache.ON_CUBE else acc
+    for i in tl.static_range(0, grouping.BLOCK_N, PIECE):
+        piece: Piece = _piece_at(cache, grouping, task, col + i, True)
+        values = (
+            keys if cache.v.ptr is None else load_piece(cache.v, piece, task.kv_h, cache.paging)
+        )
+        if cache.PV == "integer":
+            total = tl.dot(take_columns(p, i, PIECE), values, total, out_dtype=tl.int32)
+            fine = tl.dot(take_columns(p_fine, i, PIECE), values, fine, out_dtype=tl.int32)
+        elif cache.PV == "pairs":
+            even, odd = unpack_pairs(values)
+            total, acc_odd = tl.dot(p, even, total), tl.dot(p, odd, acc_odd)
+        else:
+            total = tl.dot(take_columns(p, i, PIECE), values, total, input_precision="ieee")
+    if cache.PV == "integer":
+        acc += join_terms(total, fine) * p_step[:, None]
+    else:
+        acc = acc + total if cache.ON_CUBE else total
+    return acc, acc_odd
 
 
 @kernel
 def paged_forward(
-    q_ptr: tl.tensor,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    q_rope_ptr: tl.tensor,
-    rope_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    table_ptr: tl.tensor,
-    k_scale_ptr: tl.tensor,
-    v_scale_ptr: tl.tensor,
-    slopes_ptr: tl.tensor,
-    sinks_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    q: Rows,
+    q_rope: Rows,
+    out: Rows,
     lse_ptr: tl.tensor,
-    q_b: tl.int64,
-    q_h: tl.int64,
-    q_s: tl.int64,
-    k_b: tl.int64,
-    k_h: tl.int64,
-    k_s: tl.int64,
-    v_b: tl.int64,
-    v_h: tl.int64,
-    v_s: tl.int64,
-    q_rope_b: tl.int64,
-    q_rope_h: tl.int64,
-    q_rope_s: tl.int64,
-    rope_b: tl.int64,
-    rope_s: tl.int64,
-    k_scale_b: tl.int64,
-    k_scale_h: tl.int64,
-    k_scale_s: tl.int64,
-    v_scale_b: tl.int64,
-    v_scale_h: tl.int64,
-    v_scale_s: tl.int64,
-    table_b: tl.int64,
-    slopes_b: tl.int32,
-    tasks: tl.int32,
-    splits: tl.int32,
-    batch: tl.int32,
-    kv_heads: tl.int32,
-    group: tl.int32,
-    tokens: tl.int32,
-    pages: tl.int32,
-    capacity: tl.int32,
-    left: tl.tensor,
-    right: tl.tensor,
-    scale: tl.float32,
-    softcap: tl.tensor,
-    D: tl.constexpr,
-    DV: tl.constexpr,
-    DR: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_DV: tl.constexpr,
-    BLOCK_DR: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    TOKENS: tl.constexpr,
-    PIECE: tl.constexpr,
-    PAGE: tl.constexpr,
-    UNIT: tl.constexpr,
-    K_SCALE: tl.constexpr,
-    V_SCALE: tl.constexpr,
-    PV: tl.constexpr,
-    Q_BY_GROUP: tl.constexpr,
-    PRECISE_CAP: tl.constexpr,
+    sinks_ptr: tl.tensor,
+    cache: Cache,
+    grouping: Grouping,
+    shaping: Shaping,
     P_FORMAT: tl.constexpr,
-    ON_CUBE: tl.constexpr,
-    TO_INT: tl.constexpr,
 ) -> None:
-    """A task is one split of the keys, for TOKENS tokens of some heads of one group.
-
-    K_SCALE and V_SCALE are "channel", "token" or, for a float cache, `None`. PV is "float", or for
-    int8 "integer" or "pairs". The rotary pair adds to the scores. Without `v_ptr` the keys are the
-    values too. The results are dense [splits, batch, tokens, heads] rows; on Ascend, tiles of
-    several tokens write [splits, batch, blocks of heads, tokens, HEADS], which with Q_BY_GROUP is
-    also how Q comes.
-    """
-    HEADS: tl.constexpr = BLOCK_M // TOKENS
-    DOT: tl.constexpr = tl.float32 if K_SCALE is None else tl.int32
-    PER: tl.constexpr = 2 if PV == "pairs" else 1  # Values in one element of a tile of V.
-    V_COLS: tl.constexpr = BLOCK_DV // PER
-    V_DIM: tl.constexpr = DV // PER
-    V_UNIT: tl.constexpr = UNIT // PER
-    if PV == "pairs":
-        v_ptr = v_ptr.to(tl.pointer_type(tl.int16))
-    down, across = tl.arange(0, PIECE)[:, None], tl.arange(0, PIECE)
-    row_heads, row_shift = name_rows(BLOCK_M, HEADS)
-    head_blocks = tl.cdiv(group, HEADS)
-    groups = kv_heads * head_blocks
-    tasks = count_tasks(tasks, spans_ptr, splits * groups)
-
-    for slot in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        # The task's rows, and the keys that they see.
-        request, part, row = pick_block(
-            slot, tasks, spans_ptr, owners_ptr, splits * groups, tokens, TOKENS
-        )
-        split, g = part // groups, part % groups
-        kv_h, member = g // head_blocks, g % head_blocks * HEADS
-        start, len_q = find_sequence(spans_ptr, 0 if spans_ptr is None else request, tokens, OUTER)
-        b = request if spans_ptr is None else 0
-        h, token = kv_h * group + member, start + row
-        heads, rows = group - member, len_q - row
-
-        len_k = clamp(tl.load(lengths_ptr + request), 0, capacity).to(tl.int32)
-        position = len_k - len_q
-        first = None if left is None else position - left
-        last = None if right is None else position + right
-        low = None if left is None else row + first
-        origin, tiles, end = visible_tiles(
-            row, len_q, tl.maximum(len_k, 1), first, last, TOKENS, BLOCK_N, False
-        )
-        origin, tiles, end = split_tiles(origin, tiles, end, len_k, split, splits, BLOCK_N)
-        table = None if table_ptr is None else table_ptr + request * table_b
-
-        # The queries. Against an int8 cache they become two int8 terms.
-        run = tl.minimum(rows, TOKENS) * HEADS
-        if Q_BY_GROUP:
-            at = ((tl.cast(b, tl.int64) * groups + g) * tokens + token) * HEADS
-            q = load_rows(q_ptr, at, 0, 0, 1, 0, 1, run, BLOCK_M, BLOCK_D, D, D)
-        else:
-            at = b * q_b + h * q_h + token * q_s
-            q = load_group(q_ptr, at, q_h, q_s, heads, rows, HEADS, TOKENS, BLOCK_D, D, UNIT)
-        if q_rope_ptr is not None and Q_BY_GROUP:
-            q_rope = load_rows(q_rope_ptr, at, 0, 0, 1, 0, 1, run, BLOCK_M, BLOCK_DR, DR, DR)
-        elif q_rope_ptr is not None:
-            at = b * q_rope_b + h * q_rope_h + token * q_rope_s
-            q_rope = load_group(
-                q_rope_ptr, at, q_rope_h, q_rope_s, heads, rows, HEADS, TOKENS, BLOCK_DR, DR, UNIT
+    """A task is one split of the keys, for some tokens and heads of one group."""
+    ROWS: tl.constexpr = grouping.HEADS * grouping.TOKENS
+    count = count_tasks(grouping.batch)
+    for slot in range(tl.program_id(0), count, tl.num_programs(0)):
+        task: Group = pick_group(grouping, cache.paging, slot, count)
+        queries: Queries = _load_queries(q, q_rope, cache, grouping, task, shaping.scale)
+        slopes = None
+        if shaping.slopes_ptr is not None:
+            slopes = load_per_head(
+                shaping.slopes_ptr + task.request * shaping.slopes_b, grouping, task
             )
-        if K_SCALE is not None:
-            q = q.to(tl.float32) * scale
-            if K_SCALE == "channel":
-                q *= load_rows(k_scale_ptr, 0, kv_h, 0, 0, k_scale_h, 0, 1, 1, BLOCK_D, D, 1)
-            q, q_fine, q_step = split_rows(q, TO_INT)
-        if slopes_ptr is not None:
-            slopes = load_per_head(slopes_ptr + (request * slopes_b + h), heads, row_heads, HEADS)
-        row_max, row_sum = softmax_start(BLOCK_M)
-        acc = tl.full([BLOCK_M, V_COLS], 0.0, tl.float32)
+        state: Softmax = softmax_start(ROWS, 1.0)
+        acc = tl.full([ROWS, cache.v.COLS], 0.0, tl.float32)
         acc_odd = acc
 
-        for tile in range(tiles):
-            # The tile's products, one piece of a page at a time.
-            col = origin + tile * BLOCK_N
-            scores = tl.full([BLOCK_M, BLOCK_N], 0.0, tl.float32)
-            v_scale, stops = scores, tl.full([BLOCK_N], 0.0, tl.float32)
-            for i in tl.static_range(0, BLOCK_N, PIECE):
-                page, r, n = find_keys(table, request, pages, col + i, low, end, down, PAGE)
-                if ON_CUBE:  # The dot shrinks to the keys that are read, and must not vanish.
-                    n = tl.maximum(n, 1)
-                k = load_rows(k_ptr, page, kv_h, r, k_b, k_h, k_s, r + n, PIECE, BLOCK_D, D, UNIT)
-                dot = tl.dot(q, tl.trans(k), input_precision="ieee", out_dtype=DOT)
-                if rope_ptr is not None:
-                    k_rope = load_rows(
-                        rope_ptr, page, 0, r, rope_b, 0, rope_s, r + n, PIECE, BLOCK_DR, DR, UNIT
-                    )
-                    dot = tl.dot(q_rope, tl.trans(k_rope), dot, input_precision="ieee")
-                if K_SCALE is not None:
-                    dot = join_terms(dot, tl.dot(q_fine, tl.trans(k), out_dtype=DOT))
-
-                page, r, n = find_keys(table, request, pages, col + i, low, end, across, PAGE)
-                stops = put_columns(stops, tl.broadcast_to((n + i).to(tl.float32), across.shape), i)
-                if K_SCALE == "token":
-                    corner = page * k_scale_b + kv_h * k_scale_h + r * k_scale_s
-                    dot *= load_scales(k_scale_ptr + corner, k_scale_s, n, PIECE, ON_CUBE)
-                if V_SCALE == "token":
-                    corner = page * v_scale_b + kv_h * v_scale_h + r * v_scale_s
-                    piece = load_scales(v_scale_ptr + corner, v_scale_s, n, PIECE, ON_CUBE)
-                    v_scale = put_columns(v_scale, tl.broadcast_to(piece, dot.shape), i)
-                scores = put_columns(scores, dot, i)
-
-            scores *= scale if K_SCALE is None else q_step[:, None]
-            if softcap is not None:
-                scores = soft_cap(scores, softcap, PRECISE_CAP)
-            lead = row - col
-            if slopes_ptr is not None:
-                ahead = (position + lead).to(tl.float32) + row_shift[:, None]
-                scores = add_alibi(scores, slopes[:, None], ahead)
-            # By a select and with no table, since the scores of keys that were not read may be NaN.
-            tile_first = None if first is None else first + lead
-            tile_last = None if last is None else last + lead
-            scores = mask_edges(
-                scores, None, row_shift[:, None], stops[None, :], tile_first, tile_last, False
-            )
-
-            # The update, which walks the same pieces for their values.
-            p, rescale, row_max, row_sum = softmax_step(scores, None, row_max, row_sum)
-            p = round_to_format(p, P_FORMAT)
-            if V_SCALE == "token":
-                p *= v_scale
+        for index in range(task.tiles):
+            col = task.origin + index * grouping.BLOCK_N
+            products, stops, keys = _multiply_keys(queries, cache, grouping, task, col)
+            scores = _score(products, stops, shaping, slopes, grouping, task.position - col)
+            weights, rescale, state = softmax_step(state, scores, Exponent())
+            weights = round_to_format(weights, P_FORMAT)
             acc *= rescale[:, None]
-            if PV == "integer":
-                p, p_fine, p_step = split_rows(p, TO_INT)
-                pv = tl.full([BLOCK_M, BLOCK_DV], 0, tl.int32)
-                pv_fine = tl.full([BLOCK_M, BLOCK_DV], 0, tl.int32)
-            else:
-                p = p.to(tl.bfloat16 if PV == "pairs" else q_ptr.dtype.element_ty)
-                pv = tl.full([BLOCK_M, BLOCK_DV], 0.0, tl.float32) if ON_CUBE else acc
-            for i in tl.static_range(0, BLOCK_N, PIECE):
-                page, r, n = find_keys(table, request, pages, col + i, low, end, down, PAGE)
-                if v_ptr is None:
-                    v = k
-                else:
-                    v = load_rows(
-                        v_ptr, page, kv_h, r, v_b, v_h, v_s, r + n, PIECE, V_COLS, V_DIM, V_UNIT
-                    )
-                if PV == "integer":
-                    pv = tl.dot(take_columns(p, i, PIECE), v, pv, out_dtype=tl.int32)
-                    pv_fine = tl.dot(take_columns(p_fine, i, PIECE), v, pv_fine, out_dtype=tl.int32)
-                elif PV == "pairs":
-                    even, odd = unpack_pairs(v)
-                    pv, acc_odd = tl.dot(p, even, pv), tl.dot(p, odd, acc_odd * rescale[:, None])
-                else:
-                    pv = tl.dot(take_columns(p, i, PIECE), v, pv, input_precision="ieee")
-            if PV == "integer":
-                acc += join_terms(pv, pv_fine) * p_step[:, None]
-            else:
-                acc = acc + pv if ON_CUBE else pv
+            if cache.PV == "pairs":
+                acc_odd *= rescale[:, None]
+            acc, acc_odd = _weigh_values(weights, acc, acc_odd, keys, cache, grouping, task, col)
 
-        if PV == "pairs":
-            acc = tl.reshape(tl.join(acc, acc_odd), (BLOCK_M, BLOCK_DV))
-        if V_SCALE == "channel":
-            acc *= load_rows(v_scale_ptr, 0, kv_h, 0, 0, v_scale_h, 0, 1, 1, BLOCK_DV, DV, 1)
+        if cache.PV == "pairs":
+            acc = tl.reshape(tl.join(acc, acc_odd), (ROWS, out.COLS))
+        if cache.v_scale.KIND == "channel":
+            acc *= channel_scales(cache.v_scale, task.kv_h, task.kv_h + 1, out, 1)
         sink = None
         if sinks_ptr is not None:
-            sink = load_per_head(sinks_ptr + h, heads, row_heads, HEADS)
-            sink += tl.where(split == 0, 0.0, NEG_INF)
-        out, lse = softmax_finish(acc, None, row_max, row_sum, sink)
-        result = tl.cast(split, tl.int64) * batch + b
-        index = (result * tokens + token) * kv_heads * group + h
-        if TOKENS == 1:
-            store_run(out_ptr, lse_ptr, out, lse, index, heads, DV)
-        elif ON_CUBE:
-            index = ((result * groups + g) * tokens + token) * HEADS
-            store_run(out_ptr, lse_ptr, out, lse, index, run, DV)
-        else:
-            store_group(
-                out_ptr, lse_ptr, out, lse, index, kv_heads * group, heads, rows, TOKENS, DV
+            sink = load_per_head(sinks_ptr, grouping, task) + tl.where(
+                task.split == 0, 0.0, NEG_INF
             )
+        result, lse = softmax_finish(state, acc, sink, Exponent())
+        store_group(out, lse_ptr, result, lse, grouping, task)

@@ -1,43 +1,36 @@
 """Normalising the rows of a matrix product."""
 
-import triton
 import triton.language as tl
 
-from ascend_attn.tiles.entry import kernel
-from ascend_attn.tiles.memory import load_rows
+from ascend_attn.tiles.memory import Rows, load_rows
+from ascend_attn.tiles.records import helper, kernel
 from ascend_attn.tiles.rows import add_tile, divide, no_values, normalize, store_values, terms_of
 
 
-@triton.jit
+@helper
 def _product(
-    x_ptr: tl.tensor,
-    w_ptr: tl.tensor,
+    x: Rows,
+    weight: Rows,
     row: tl.tensor,
     col: tl.tensor,
-    x_s: tl.tensor,
-    w_s: tl.tensor,
     rows: tl.tensor,
     depth: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
-    K: tl.constexpr,
 ) -> tl.tensor:
-    """An [M, N] tile of `x @ weight.T`. The strides are in multiples of 16."""
+    """An [M, N] tile of `x @ weight.T`. A "head" of either tensor is one step of the depth."""
     acc = tl.full([M, N], 0.0, tl.float32)
-    for k in range(0, depth, K):
-        x = load_rows(x_ptr + k, 0, 0, row, 0, 0, x_s, rows, M, K, K, 16)
-        weight = load_rows(w_ptr + k, 0, 0, col, 0, 0, w_s, 0, N, K, K, 16, "whole")
-        acc = tl.dot(x, tl.trans(weight), acc, input_precision="ieee")
+    for step in range(depth // x.COLS):
+        left, right = load_rows(x, 0, step, row, rows, M), load_rows(weight, 0, step, col, 0, N)
+        acc = tl.dot(left, tl.trans(right), acc, input_precision="ieee")
     return acc
 
 
 @kernel
 def normalize_product(
-    x_ptr: tl.tensor,
-    w_ptr: tl.tensor,
+    x: Rows,
+    weight: Rows,
     out_ptr: tl.tensor,
-    x_s: tl.int64,
-    w_s: tl.int64,
     tasks: tl.int32,
     rows: tl.int32,
     width: tl.int32,
@@ -45,7 +38,6 @@ def normalize_product(
     KIND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     UNIT: tl.constexpr,
     FITS: tl.constexpr,
 ) -> None:
@@ -57,18 +49,14 @@ def normalize_product(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row = task * BLOCK_M
         if FITS:
-            y = _product(x_ptr, w_ptr, row, 0, x_s, w_s, rows, depth, BLOCK_M, BLOCK_N, BLOCK_K)
+            y = _product(x, weight, row, 0, rows, depth, BLOCK_M, BLOCK_N)
             store_values(out_ptr, normalize(y, 1, KIND), row, 0, rows, width, False)
         else:
             top, total = no_values(BLOCK_M, 1)
             for col in range(0, width, BLOCK_N):
-                y = _product(
-                    x_ptr, w_ptr, row, col, x_s, w_s, rows, depth, BLOCK_M, BLOCK_N, BLOCK_K
-                )
+                y = _product(x, weight, row, col, rows, depth, BLOCK_M, BLOCK_N)
                 top, total = add_tile(y, top, total, KIND)
             for col in range(0, width, BLOCK_N):
-                y = _product(
-                    x_ptr, w_ptr, row, col, x_s, w_s, rows, depth, BLOCK_M, BLOCK_N, BLOCK_K
-                )
+                y = _product(x, weight, row, col, rows, depth, BLOCK_M, BLOCK_N)
                 out = divide(terms_of(y, top, KIND), total, KIND)
                 store_values(out_ptr, out, row, col, rows, width, False)

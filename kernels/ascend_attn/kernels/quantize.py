@@ -1,38 +1,66 @@
-"""The vector kernels that prepare Q, K and V for int8 attention.
+"""The vector kernels that prepare Q, K and V for int8 attention. docs/kernels.md gives the scheme.
 
-K loses its mean over the keys, which moves every score of a row alike. Q and K are rotated, then
-get a scale per token. A channel of V is divided by its mean magnitude, where that is above the
-average channel's, and then V gets a scale per token.
-
-`weight_ptr` holds each key's share in those means. A key of weight 0 is read as zeros.
 Each packed sequence has statistics of its own, and is padded to whole tiles.
 """
 
-import triton
+from typing import NamedTuple
+
 import triton.language as tl
 
-from ascend_attn.tiles.entry import kernel
-from ascend_attn.tiles.floats import larger
-from ascend_attn.tiles.memory import block_at, load_rows, vector_at
-from ascend_attn.tiles.packing import (
+from ascend_attn.tiles.floats import clip, larger
+from ascend_attn.tiles.memory import Rows, block_at, load_rows, vector_at
+from ascend_attn.tiles.nvidia import interleave_keys
+from ascend_attn.tiles.quantize import (
+    TINY,
+    Int8Keys,
+    Int8Queries,
+    Int8Values,
+    quantize_rows,
+    rotate,
+)
+from ascend_attn.tiles.records import helper, kernel
+from ascend_attn.tiles.sequences import (
     OUTER,
+    Batch,
     count_tasks,
+    find_block,
     find_sequence,
     first_tile,
-    pick_block_in_order,
 )
-from ascend_attn.tiles.quantize import TINY, interleave_keys, quantize_rows, rotate
 
 
-@triton.jit
-def _drop_removed(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    x = x.to(tl.float32)
-    if weight is not None:
-        x = tl.where(weight[:, None] > 0, x, 0.0)  # A product would keep NaN.
-    return x
+class Means(NamedTuple):
+    """A head's statistics over its keys, each of which is summed in `parts` parts."""
+
+    parts: tl.int32
+    PARTS: tl.constexpr
+    """Room for so many parts."""
+    k_ptr: tl.tensor = None
+    v_ptr: tl.tensor = None
+    """`None` if V stays float."""
+    spread_ptr: tl.tensor = None
+    """How far V lies from its mean."""
+    weight_ptr: tl.tensor = None
+    """Each key's share in them. A key whose weight is negative is read as zeros."""
 
 
-@triton.jit
+@helper
+def _read(
+    x: Rows,
+    at: tl.tensor,
+    h: tl.tensor,
+    row: tl.tensor,
+    length: tl.tensor,
+    is_read: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    tile = load_rows(x, at, h, row, length, ROWS).to(tl.float32)
+    if is_read is not None:
+        tile = tl.where(is_read[:, None], tile, 0.0)  # A product would keep NaN.
+    return tile
+
+
+@helper
 def _add_parts(
     ptr: tl.tensor, head: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, COLS: tl.constexpr
 ) -> tl.tensor:
@@ -42,169 +70,127 @@ def _add_parts(
 
 @kernel
 def channel_means(
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    k_parts_ptr: tl.tensor,
-    v_parts_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
-    k_b: tl.int64,
-    k_h: tl.int64,
-    k_s: tl.int64,
-    v_b: tl.int64,
-    v_h: tl.int64,
-    v_s: tl.int64,
-    tasks: tl.int32,
-    heads: tl.int32,
-    length: tl.int32,
-    parts: tl.int32,
-    D: tl.constexpr,
-    DV: tl.constexpr,
-    ROWS: tl.constexpr,
-    PARTS: tl.constexpr,
-    UNIT: tl.constexpr,
-    TILE: tl.constexpr,
+    k: Rows, v: Rows, means: Means, batch: Batch, ROWS: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    """A task is one part of a head's means of K and |V|. They are added later, in order."""
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        head, part = task // parts, task % parts
-        b, h = head // heads, head % heads
-        at, keys = find_sequence(spans_ptr, b, length, OUTER)
-        k_sum = tl.full([ROWS, D], 0.0, tl.float32)
-        v_sum = tl.full([ROWS, DV], 0.0, tl.float32)
-        for row in range(part * ROWS, keys, parts * ROWS):
-            if weight_ptr is None:
-                weight = None
-                share = 1.0 / keys.to(tl.float32)
+    """A task is one part of a head's statistics.
+
+    V's spread is measured against the mean of each ROWS keys, which saves a second pass.
+    """
+    for task in range(tl.program_id(0), batch.tasks, tl.num_programs(0)):
+        head, part = task // means.parts, task % means.parts
+        h = head % batch.heads
+        at, keys = find_sequence(batch, head // batch.heads, batch.length, OUTER)
+        k_sum = tl.full([ROWS, k.COLS], 0.0, tl.float32)
+        v_sum, spread = tl.full([v.COLS], 0.0, tl.float32), tl.full([v.COLS], 0.0, tl.float32)
+        for row in range(part * ROWS, keys, means.parts * ROWS):
+            if means.weight_ptr is None:
+                left = (keys - row).to(tl.float32) - tl.arange(0, ROWS).to(tl.float32)
+                weight, is_read = clip(left, 0.0, 1.0) / keys.to(tl.float32), None
             else:
-                index = head * (tl.cdiv(length, TILE) * (TILE // ROWS)) + row // ROWS
-                weight = tl.load(vector_at(weight_ptr, index, ROWS))
-                share = weight[:, None]
-            k = load_rows(k_ptr, at, h, row, k_b, k_h, k_s, keys, ROWS, D, D, UNIT)
-            k_sum += _drop_removed(k, weight) * share
-            if v_parts_ptr is not None:
-                v = load_rows(v_ptr, at, h, row, v_b, v_h, v_s, keys, ROWS, DV, DV, UNIT)
-                v_sum += tl.abs(_drop_removed(v, weight)) * share
-        tl.store(vector_at(k_parts_ptr, head * PARTS + part, D), tl.sum(k_sum, 0))
-        if v_parts_ptr is not None:
-            tl.store(vector_at(v_parts_ptr, head * PARTS + part, DV), tl.sum(v_sum, 0))
+                index = head * (tl.cdiv(keys, TILE) * (TILE // ROWS)) + row // ROWS
+                weight = larger(tl.load(vector_at(means.weight_ptr, index, ROWS)), 0.0)
+                is_read = weight > 0
+            k_sum += _read(k, at, h, row, keys, is_read, ROWS) * weight[:, None]
+            if means.v_ptr is not None:
+                values = _read(v, at, h, row, keys, is_read, ROWS)
+                added = tl.sum(values * weight[:, None], 0)
+                centre = added / larger(tl.sum(weight, 0), TINY)
+                spread += tl.sum(tl.abs(values - centre[None, :]) * weight[:, None], 0)
+                v_sum += added
+        own = head * means.PARTS + part
+        tl.store(vector_at(means.k_ptr, own, k.COLS), tl.sum(k_sum, 0))
+        if means.v_ptr is not None:
+            tl.store(vector_at(means.v_ptr, own, v.COLS), v_sum)
+            tl.store(vector_at(means.spread_ptr, own, v.COLS), spread)
+
+
+@helper
+def _store_values(
+    values: tl.tensor, v: Int8Values, tile: tl.tensor, step: tl.tensor, TILE: tl.constexpr
+) -> None:
+    ROWS: tl.constexpr = values.shape[0]
+    if v.TRANSPOSED:
+        columns = tl.arange(0, v.COLS)[:, None] * TILE + tl.arange(0, ROWS)[None, :]
+        corner = v.ptr + (tl.cast(tile, tl.int64) * (v.COLS * TILE) + step * ROWS)
+        tl.store(corner + columns, interleave_keys(tl.trans(values)))
+    else:
+        index = tile * (TILE // ROWS) + step
+        tl.store(block_at(v.ptr, index, ROWS, v.COLS), values.to(v.ptr.dtype.element_ty))
 
 
 @kernel
 def quantize_keys_values(
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    k_parts_ptr: tl.tensor,
-    v_parts_ptr: tl.tensor,
-    k_out_ptr: tl.tensor,
-    k_scale_ptr: tl.tensor,
-    k_mean_ptr: tl.tensor,
-    v_out_ptr: tl.tensor,
-    v_scale_ptr: tl.tensor,
-    v_sums_ptr: tl.tensor,
-    v_size_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
-    k_b: tl.int64,
-    k_h: tl.int64,
-    k_s: tl.int64,
-    v_b: tl.int64,
-    v_h: tl.int64,
-    v_s: tl.int64,
-    tasks: tl.int32,
-    heads: tl.int32,
-    length: tl.int32,
-    parts: tl.int32,
-    D: tl.constexpr,
-    DV: tl.constexpr,
+    k: Rows,
+    v: Rows,
+    k_out: Int8Keys,
+    v_out: Int8Values,
+    means: Means,
+    batch: Batch,
     ROWS: tl.constexpr,
-    PARTS: tl.constexpr,
-    UNIT: tl.constexpr,
     TILE: tl.constexpr,
     TO_INT: tl.constexpr,
-    UNROLL: tl.constexpr,
-    V_TRANSPOSED: tl.constexpr,
 ) -> None:
-    """A task is one tile of keys, taken ROWS at a time. Without `v_parts_ptr`, V stays float."""
-    for task in range(tl.program_id(0), count_tasks(tasks, spans_ptr, heads), tl.num_programs(0)):
-        b, h, start = pick_block_in_order(task, spans_ptr, owners_ptr, heads, length, TILE)
-        at, keys = find_sequence(spans_ptr, b, length, OUTER)
-        head = b * heads + h
-        tile = first_tile(spans_ptr, b, at, h, heads, keys, TILE) + start // TILE
-        summed = tl.minimum(parts, tl.cdiv(keys, ROWS))  # A short sequence has fewer parts.
-        k_mean = _add_parts(k_parts_ptr, head, summed, PARTS, D)
-        if v_parts_ptr is not None:
-            v_size = _add_parts(v_parts_ptr, head, summed, PARTS, DV)
-            v_size = larger(v_size, larger(tl.sum(v_size, 0) / DV, TINY))
-        v_sums = tl.full([DV], 0.0, tl.float32)
+    """A task is one tile of keys, which it takes ROWS at a time."""
+    for task in range(tl.program_id(0), count_tasks(batch), tl.num_programs(0)):
+        b, h, start = find_block(batch, task, TILE, False)
+        at, length = find_sequence(batch, b, batch.length, OUTER)
+        head = b * batch.heads + h
+        tile = first_tile(batch, b, at, h, batch.heads, length, TILE) + start // TILE
+        parts = tl.minimum(means.parts, tl.cdiv(length, ROWS))  # A short sequence has fewer.
+        key_mean = _add_parts(means.k_ptr, head, parts, means.PARTS, k.COLS)
+        if means.v_ptr is not None:
+            mean = _add_parts(means.v_ptr, head, parts, means.PARTS, v.COLS)
+            size = _add_parts(means.spread_ptr, head, parts, means.PARTS, v.COLS)
+            size = larger(size, larger(tl.sum(size + tl.abs(mean) * 2.0**-12, 0) / v.COLS, TINY))
+        sums = tl.full([v.COLS], 0.0, tl.float32)
 
         for step in range(TILE // ROWS):
             row, index = start + step * ROWS, tile * (TILE // ROWS) + step
-            weight = None if weight_ptr is None else tl.load(vector_at(weight_ptr, index, ROWS))
+            is_read = None
+            if means.weight_ptr is not None:
+                is_read = tl.load(vector_at(means.weight_ptr, index, ROWS)) >= 0
+            keys = _read(k, at, h, row, length, is_read, ROWS) - key_mean[None, :]
+            keys, scale = quantize_rows(rotate(keys), TO_INT)
+            tl.store(block_at(k_out.ptr, index, ROWS, k.COLS), keys)
+            tl.store(vector_at(k_out.scale_ptr, index, ROWS), scale)
 
-            k = load_rows(k_ptr, at, h, row, k_b, k_h, k_s, keys, ROWS, D, D, UNIT)
-            k = rotate(_drop_removed(k, weight) - k_mean[None, :], UNROLL)
-            k, k_scale = quantize_rows(k, TO_INT)
-            tl.store(block_at(k_out_ptr, index, ROWS, D), k)
-            tl.store(vector_at(k_scale_ptr, index, ROWS), k_scale)
+            values = _read(v, at, h, row, length, is_read, ROWS)
+            if means.v_ptr is not None:
+                values = (values - mean[None, :]) * (1.0 / size)[None, :]
+                values, scale = quantize_rows(values, TO_INT)
+                tl.store(vector_at(v_out.scale_ptr, index, ROWS), scale)
+                sums += tl.sum(values.to(tl.float32), 0)
+            _store_values(values, v_out, tile, step, TILE)
 
-            v = load_rows(v_ptr, at, h, row, v_b, v_h, v_s, keys, ROWS, DV, DV, UNIT)
-            v = _drop_removed(v, weight)
-            if v_parts_ptr is not None:
-                v, v_scale = quantize_rows(v * (1.0 / v_size)[None, :], TO_INT)
-                tl.store(vector_at(v_scale_ptr, index, ROWS), v_scale)
-                v_sums += tl.sum(v.to(tl.float32), 0)
-            if V_TRANSPOSED:
-                columns = tl.arange(0, DV)[:, None] * TILE + tl.arange(0, ROWS)[None, :]
-                corner = v_out_ptr + (tl.cast(tile, tl.int64) * (DV * TILE) + step * ROWS)
-                tl.store(corner + columns, interleave_keys(tl.trans(v)))
-            else:
-                tl.store(block_at(v_out_ptr, index, ROWS, DV), v.to(v_out_ptr.dtype.element_ty))
-
-        if v_parts_ptr is not None:
-            tl.store(vector_at(v_sums_ptr, tile, DV), (v_sums * 128.0).to(tl.int32))
+        if means.v_ptr is not None:
+            tl.store(vector_at(v_out.sums_ptr, tile, v.COLS), (sums * 128.0).to(tl.int32))
         if start == 0:
-            tl.store(vector_at(k_mean_ptr, head, D), k_mean)
-            if v_parts_ptr is not None:
-                tl.store(vector_at(v_size_ptr, head, DV), v_size)
+            tl.store(vector_at(k_out.mean_ptr, head, k.COLS), key_mean)
+            if means.v_ptr is not None:
+                tl.store(vector_at(v_out.size_ptr, head, v.COLS), size)
+                tl.store(vector_at(v_out.mean_ptr, head, v.COLS), mean)
 
 
 @kernel
 def quantize_queries(
-    q_ptr: tl.tensor,
+    q: Rows,
+    q_out: Int8Queries,
     k_mean_ptr: tl.tensor,
-    q_out_ptr: tl.tensor,
-    q_scale_ptr: tl.tensor,
-    q_shift_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
-    q_b: tl.int64,
-    q_h: tl.int64,
-    q_s: tl.int64,
-    tasks: tl.int32,
-    heads: tl.int32,
+    batch: Batch,
     group: tl.int32,
-    length: tl.int32,
     scale: tl.float32,
-    D: tl.constexpr,
     ROWS: tl.constexpr,
-    UNIT: tl.constexpr,
-    TILE: tl.constexpr,
     TO_INT: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> None:
-    """A task is ROWS queries. `q_shift` is what centring K takes from each row's scores."""
-    padded = tl.cdiv(length, TILE) * TILE
-    for task in range(tl.program_id(0), count_tasks(tasks, spans_ptr, heads), tl.num_programs(0)):
-        b, h, row = pick_block_in_order(task, spans_ptr, owners_ptr, heads, padded, ROWS)
-        at, queries = find_sequence(spans_ptr, b, length, OUTER)
-        head = b * heads + h
-        index = first_tile(spans_ptr, b, at, h, heads, queries, TILE) * (TILE // ROWS) + row // ROWS
-        q = load_rows(q_ptr, at, h, row, q_b, q_h, q_s, queries, ROWS, D, D, UNIT)
-        q = q.to(tl.float32) * scale
-        k_mean = tl.load(vector_at(k_mean_ptr, head // group, D))
-        tl.store(vector_at(q_shift_ptr, index, ROWS), tl.sum(q * k_mean[None, :], 1))
-        q, q_scale = quantize_rows(rotate(q, UNROLL), TO_INT)
-        tl.store(block_at(q_out_ptr, index, ROWS, D), q)
-        tl.store(vector_at(q_scale_ptr, index, ROWS), q_scale)
+    """A task is ROWS queries."""
+    for task in range(tl.program_id(0), count_tasks(batch), tl.num_programs(0)):
+        b, h, row = find_block(batch, task, ROWS, False)
+        at, length = find_sequence(batch, b, batch.length, OUTER)
+        index = first_tile(batch, b, at, h, batch.heads, length, q_out.TILE)
+        index = index * (q_out.TILE // ROWS) + row // ROWS
+        queries = load_rows(q, at, h, row, length, ROWS).to(tl.float32) * scale
+        key_mean = tl.load(vector_at(k_mean_ptr, (b * batch.heads + h) // group, q.COLS))
+        tl.store(vector_at(q_out.shift_ptr, index, ROWS), tl.sum(queries * key_mean[None, :], 1))
+        queries, steps = quantize_rows(rotate(queries), TO_INT)
+        tl.store(block_at(q_out.ptr, index, ROWS, q.COLS), queries)
+        tl.store(vector_at(q_out.scale_ptr, index, ROWS), steps)

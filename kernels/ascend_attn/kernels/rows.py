@@ -6,23 +6,20 @@ few rows still fill the cores: one kernel measures each part, and the next write
 `stride` and `width` arrive in multiples of UNIT. `scale_ptr` is for "absmax" only.
 """
 
-import triton
 import triton.language as tl
 
 from ascend_attn.tiles.convert import round_to_int8
-from ascend_attn.tiles.entry import kernel
 from ascend_attn.tiles.floats import NEG_INF, larger
 from ascend_attn.tiles.memory import store_per_row
+from ascend_attn.tiles.nvidia import as_columns, as_run, owners_of
 from ascend_attn.tiles.quantize import quantize_rows
+from ascend_attn.tiles.records import helper, kernel
 from ascend_attn.tiles.rows import (
     add_tile,
-    as_columns,
-    as_run,
     divide,
     load_values,
     no_values,
     normalize,
-    owners_of,
     rebase,
     spread,
     store_values,
@@ -35,7 +32,7 @@ from ascend_attn.tiles.schedule import clamp
 _WIDEST_GATHERED_BACK = tl.constexpr(16)
 
 
-@triton.jit
+@helper
 def _end_to_end(
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -52,7 +49,8 @@ def _end_to_end(
     """Rows that are narrower than a tile's are loaded as they lie, and measured as columns."""
     start, count = tl.cast(row, tl.int64) * width, clamp(rows - row, 0, ROWS) * width
     run = load_values(x_ptr + start, 0, 0, 0, 1, count, 1, ROWS * COLS, False, KIND)
-    columns = as_columns(run.to(x_ptr.dtype.element_ty), width, ROWS, KIND)
+    PADDING: tl.constexpr = NEG_INF if KIND == "softmax" else 0.0
+    columns = as_columns(run.to(x_ptr.dtype.element_ty), width, ROWS, PADDING)
     # Gathering the results back meets more bank conflicts the wider the rows are. Past a point,
     # it is cheaper to work them out again in place.
     x = columns if COLS <= _WIDEST_GATHERED_BACK else run
@@ -112,7 +110,7 @@ def whole_rows(
             x = load_values(x_ptr, row, 0, stride, rows, width, ROWS, COLS, FLAT, KIND)
             if KIND == "absmax":
                 out, scale = quantize_rows(x, TO_INT)
-                store_per_row(scale_ptr, scale, 0, row, rows)
+                store_per_row(scale_ptr, scale, row, rows)
             elif FLAT:
                 # Ascend pads the last axis to 32 bytes, so narrow rows are worked on as columns.
                 out = tl.trans(normalize(tl.trans(x), 0, KIND))

@@ -1,33 +1,30 @@
 """Launching flash attention's forward pass, on a dense batch or on packed sequences."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor
 
+from ascend_attn.config.shapes import Config, ShapeClass, Tunable
 from ascend_attn.devices import Device
 from ascend_attn.kernels.flash import flash_forward
-from ascend_attn.launchers import masks, packing
-from ascend_attn.launchers.checks import LARGEST_DIM, check_p_format
-from ascend_attn.launchers.dropout import check_dropout
-from ascend_attn.launchers.operands import Streamed
-from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import (
-    Problem,
-    Result,
-    check_keys,
-    check_problem,
-    check_score_options,
+from ascend_attn.launchers import masks, records
+from ascend_attn.launchers.inputs import (
+    Run,
+    shapes_of,
+    with_rows_dense,
+    with_seen_keys,
+    without_keys,
 )
-from ascend_attn.launchers.scores import per_head, score_arguments, without_keys
-from ascend_attn.launchers.strides import (
-    has_dense_rows,
-    stride_arguments,
-    with_dense_rows,
-    without_data,
-)
-from ascend_attn.tuning.config import Config, Tunable
+from ascend_attn.launchers.plan import Tuned
+from ascend_attn.launchers.sequences import Pass, bind_tables, passes
+from ascend_attn.launchers.streams import Streams
+from ascend_attn.launchers.strides import per_head, rows_records
+from ascend_attn.problems.attention import Problem
+from ascend_attn.problems.options import Inputs, Result
+from ascend_attn.tiles.edges import Edges
+from ascend_attn.tiles.scoring import Scoring
+from ascend_attn.tiles.softmax import Exponent
 
 FLASH = Tunable(
     "flash_attention", block_m=(16, 32, 64, 128, 256), block_n=(16, 32, 64, 128, 256, 512)
@@ -43,142 +40,85 @@ DROPOUT = Tunable(
 )
 
 
-def check(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seed: Tensor | None = None,
-    *index: Tensor | None,
-    softcap: float | None = None,
-    dropout_p: float = 0.0,
-    p_format: str | None = None,
-    layout: str = "BHSD",
-    **options: Any,
-) -> Problem:
-    if index:
-        problem = packing.check_packed(q, k, v, index, LARGEST_DIM, **options)
-    else:
-        keys = check_keys(k, v, layout, LARGEST_DIM)
-        problem = check_problem(q, keys, attn_mask, layout=layout, **options)
-    check_score_options(problem, softcap, alibi_slopes, sinks)
-    check_dropout(dropout_p, seed, problem.keys.device)
-    check_p_format(p_format)
-    return problem
+class _Flash:
+    """The plan for a call that has scores and dense rows."""
 
+    def __init__(self, device: Device, problem: Problem, x: Inputs) -> None:
+        self._device, self._problem, self._like = device, problem, shapes_of(x)
+        self._streams = Streams(device.lowering, problem.layout, x.k, x.v)
+        tunable, kind = FLASH, masks.mask_kind(problem, x.attn_mask, x.alibi_slopes is not None)
+        if x.seed is not None or problem.options.p_format is not None:
+            tunable, kind = DROPOUT, "dense"
+        self._passes = []
+        for lengths in passes(device.lowering, tunable, problem):
+            shape = tunable.shape(x.q.dtype, problem.keys.widest, kind, lengths.typical)
+            self._passes.append(Tuned(device, shape, functools.partial(self._bind, shape, lengths)))
 
-@planned
-def flash_attention(
-    device: Device,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seed: Tensor | None = None,
-    *index: Tensor | None,
-    **options: Any,
-) -> Callable[..., Result]:
-    problem = check(q, k, v, attn_mask, alibi_slopes, sinks, seed, *index, **options)
-    if 0 in problem.scores_shape:
-        return lambda q, k, v, mask=None, slopes=None, sinks=None, *_: without_keys(
-            problem.empty_outputs(q), sinks
+    def _scoring(self, config: Config) -> Scoring:
+        """The shared scoring, with the short cuts that only the forward pass takes."""
+        lowering, problem = self._device.lowering, self._problem
+        scoring = records.scoring(lowering, problem, self._like, config)
+        if scoring.mask.KIND == "columns" and scoring.exponent.SCALES and lowering.assembly:
+            scoring = scoring._replace(mask=scoring.mask._replace(KIND="direct"))
+        # A key mask's padding removes the tail, but not the keys that Ascend's first tile repeats.
+        by_key = scoring.mask.KIND in ("columns", "direct")
+        if by_key and problem.bounds == (None, None) and not lowering.on_cube:
+            scoring = scoring._replace(edges=Edges("none"))
+        wide_weights = problem.keys.dtype == torch.bfloat16 and problem.options.p_format is None
+        if wide_weights and lowering.scales_in_exponent and not scoring.exponent.SCALES:
+            scoring = scoring._replace(exponent=Exponent(SHIFT="fused"))
+        return scoring
+
+    def _bind(self, shape: ShapeClass, lengths: Pass, config: Config) -> Callable[..., None]:
+        device, problem, like = self._device, self._problem, self._like
+        load = self._streams.load(shape, config, lengths)
+        out, _ = problem.empty_outputs(like.q)
+        loads = {"k": load, "v": load}
+        options = dict(config.options)
+        if config.descriptors and load == "masked":
+            options.pop("maxnreg", None)  # Pointers take registers of their own.
+        launch = device.bind(
+            flash_forward,
+            "cube",
+            options,
+            **rows_records(
+                device.lowering, problem.layout, loads, q=like.q, k=like.k, v=like.v, out=out
+            ),
+            walk=records.walk(problem, config, from_end=load == "whole"),
+            scoring=self._scoring(config),
+            weighting=records.weighting(problem),
         )
-    if not all(map(has_dense_rows, (q, k, v))):
-        return lambda q, k, v, *rest: flash_attention(
-            *map(with_dense_rows, (q, k, v)), *rest, **options
-        )
+        tables = bind_tables(device, problem, config.block_m, lengths)
 
-    target, keys, p_format = device.target, problem.keys, options.get("p_format")
-    mask = without_data(attn_mask)
-    if seed is None and p_format is None:
-        biased = options.get("softcap") is not None or alibi_slopes is not None
-        tunable, kind = FLASH, masks.mask_kind(problem, masks.mask_form(mask), biased)
-    else:
-        tunable, kind = DROPOUT, "dense"
-    out, _ = problem.empty_outputs(torch.empty(0, dtype=keys.dtype, device="meta"))
-    arguments = stride_arguments(problem.layout, q=q, k=k, v=v, out=out)
-    arguments |= score_arguments(target, problem, mask, alibi_slopes, options)
-    by_key = masks.mask_form(mask) == "key"
-    direct = by_key and arguments["SCALE_AT"] == "exponent" and target.assembly
-    # A key mask's padding removes the tail, but not the keys that Ascend's first tile repeats.
-    edges = target.is_ascend or not by_key or (problem.left, problem.right) != (None, None)
-    wide_weights = keys.dtype == torch.bfloat16 and p_format is None
-    fused = wide_weights and arguments["SCALE_AT"] == "scores" and not target.is_ascend
-    streamed = Streamed(target, problem.layout, k, v)
-
-    def plan_pass(lengths: packing.Pass) -> Callable[..., Result]:
-        shape = tunable.shape(keys.dtype, max(keys.dim, keys.dim_v), kind, lengths.typical)
-
-        def bind(config: Config) -> Callable[..., Result]:
-            load, describe = streamed.bind(shape, config, lengths)
-            tables = packing.bind_tables(device, problem, config.block_m, lengths)
-            compile_options = dict(config.options)
-            if config.descriptors and describe is None:
-                compile_options.pop("maxnreg", None)  # Pointers take registers of their own.
-            launch = device.bind(
-                flash_forward,
-                "cube",
-                compile_options,
-                **arguments,
-                **problem.walk(config.block_m),
-                **masks.mask_arguments(mask, problem, config, direct),
-                BLOCK_M=config.block_m,
-                BLOCK_N=config.block_n,
-                LOAD=load,
-                FUSED=fused,
-                EDGES=edges,
-                BYPASS=config.bypass,
-                P_FORMAT=p_format,
+        def run(x: Inputs, result: Result) -> None:
+            k, v = self._streams.pointers(load, config, x.k, x.v)
+            launch(
+                q=x.q,
+                k=k,
+                v=v,
+                out=result[0],
+                lse=result[1],
+                sinks=per_head(x.sinks),
+                seed=None if x.seed is None else x.seed.contiguous(),
+                **masks.bias_pointers(device, problem, x, config),
+                **tables(x),
             )
 
-            def run(
-                q: Tensor,
-                k: Any,
-                v: Any,
-                mask: Tensor | None = None,
-                slopes: Tensor | None = None,
-                sinks: Tensor | None = None,
-                seed: Tensor | None = None,
-                index: packing.Index = (),
-                result: Result | None = None,
-            ) -> Result:
-                out, lse = result or problem.empty_outputs(q)
-                if describe is not None:
-                    k, v = describe(k, v)
-                spans, owners = tables(index) if index else (None, None)
-                launch(
-                    q,
-                    k,
-                    v,
-                    out,
-                    lse,
-                    None if mask is None else masks.kernel_mask(mask, problem, config),
-                    masks.edge_table(device, keys.device, config),
-                    per_head(slopes),
-                    per_head(sinks),
-                    None if seed is None else seed.contiguous(),
-                    spans,
-                    owners,
-                )
-                return out, lse
+        return run
 
-            return run
-
-        return Tuned(device, shape, bind)
-
-    launches = [plan_pass(lengths) for lengths in packing.passes(target, tunable, problem)]
-    if problem.packing is None:
-        return launches[0]
-
-    def run_packed(*tensors: Any) -> Result:
-        q, k, v, _, slopes, sinks, seed, *index = tensors
-        result = without_keys(problem.empty_outputs(q), sinks)  # No task takes an unused token.
-        for launch in launches:
-            launch(q, k, v, None, slopes, sinks, seed, index, result)
+    def __call__(self, x: Inputs) -> Result:
+        result = self._problem.empty_outputs(x.q)
+        if self._problem.packed:  # No task takes an unused token.
+            without_keys(result, x.sinks)
+        for launch in self._passes:
+            launch(x, result)
         return result
 
-    return run_packed
+
+def plan_flash(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
+    def plan(seen: Problem, x: Inputs) -> Run[Result]:
+        if 0 in seen.scores_shape:
+            return lambda x: without_keys(seen.empty_outputs(x.q), x.sinks)
+        return with_rows_dense(x, functools.partial(_Flash, device, seen))
+
+    return with_seen_keys(problem, x, plan)

@@ -4,17 +4,19 @@ import math
 
 import torch
 
+from ascend_attn.config.shapes import Config
 from ascend_attn.devices import Device
-from ascend_attn.launchers.problem import Problem
-from ascend_attn.launchers.strides import live_strides, round_up, with_dense_rows
-from ascend_attn.tuning.config import Config
+from ascend_attn.launchers.strides import live_strides, per_head, round_up, with_dense_rows
+from ascend_attn.problems.attention import Problem
+from ascend_attn.problems.options import Inputs
+from ascend_attn.tiles.scoring import Mask
 
 _tables: dict[tuple[torch.device, int, int], torch.Tensor] = {}
 
 
 def edge_table(device: Device, where: torch.device, config: Config) -> torch.Tensor | None:
     """The two planes that `tiles.edges` cuts Ascend's masks from."""
-    if not device.target.is_ascend:
+    if not device.lowering.on_cube:
         return None
     m, n = config.block_m, config.block_n
     table = _tables.get((where, m, n))
@@ -46,11 +48,12 @@ def mask_form(mask: torch.Tensor | None) -> str | None:
     return "key" if queries == 1 else "query" if keys == 1 else "dense"
 
 
-def mask_kind(problem: Problem, form: str | None, biased: bool = False) -> str:
-    """The heaviest of `tuning.config.MASKS` that applies."""
+def mask_kind(problem: Problem, mask: torch.Tensor | None, biased: bool = False) -> str:
+    """The heaviest of `config.shapes.MASKS` that applies."""
+    form = mask_form(mask)
     heaviest_first = {
         "dense": form in ("dense", "query"),
-        "bias": biased,
+        "bias": biased or problem.options.softcap is not None,
         "window": problem.left is not None,
         "key": form == "key",
         "causal": problem.right is not None,
@@ -71,38 +74,35 @@ def padded_bias(mask: torch.Tensor, length: int, tile: int) -> torch.Tensor:
     return bias
 
 
-def kernel_mask(mask: torch.Tensor, problem: Problem, config: Config) -> torch.Tensor:
-    """What `tiles.bias.add_mask` reads. A dense mask is copied only if its rows are not dense."""
+def _kernel_mask(
+    mask: torch.Tensor, problem: Problem, config: Config, by_keys: bool
+) -> torch.Tensor:
+    """What the kernel reads. A dense mask is copied only if its rows are not dense."""
     form, mask = mask_form(mask), compact(mask)
+    queries, keys = (config.block_m, config.block_n)[:: -1 if by_keys else 1]
     if form == "key":
-        return padded_bias(mask[:, :, 0], problem.keys.length, config.block_n)
+        return padded_bias(mask[:, :, 0], problem.keys.length, keys)
     if form == "query":
-        return padded_bias(mask[..., 0], problem.len_q, config.block_m)
+        return padded_bias(mask[..., 0], problem.len_q, queries)
     mask = with_dense_rows(mask)
     return mask.view(torch.int8) if mask.dtype == torch.bool else mask
 
 
-def mask_arguments(
-    mask: torch.Tensor | None, problem: Problem, config: Config, direct: bool = False
-) -> dict[str, object]:
-    """The scalars that go with `kernel_mask`."""
-    b, h, s, *_ = (0, 0, 0) if mask is None else live_strides(kernel_mask(mask, problem, config))
+def mask_record(mask: torch.Tensor | None, problem: Problem, config: Config, by_keys: bool) -> Mask:
+    if mask is None:
+        return Mask(0, 0, 0, None)
+    kinds = ("rows", "columns", "transposed") if by_keys else ("columns", "rows", "dense")
+    b, h, s, *_ = live_strides(_kernel_mask(mask, problem, config, by_keys))
+    return Mask(b, h, s, kinds[("key", "query", "dense").index(mask_form(mask))])
+
+
+def bias_pointers(
+    device: Device, problem: Problem, x: Inputs, config: Config, by_keys: bool = False
+) -> dict[str, torch.Tensor | None]:
+    """The pointers of a `Scoring`."""
+    mask, slopes = x.attn_mask, x.alibi_slopes
     return {
-        "mask_b": b,
-        "mask_h": h,
-        "mask_s": s,
-        "MASK": "key_direct" if direct else mask_form(mask),
+        "scoring_mask": None if mask is None else _kernel_mask(mask, problem, config, by_keys),
+        "edges_table": edge_table(device, problem.keys.device, config),
+        "slopes": per_head(slopes),
     }
-
-
-def swapped(config: Config) -> Config:
-    """The tile in queries and keys, of a kernel whose rows are keys."""
-    return Config(config.block_n, config.block_m)
-
-
-def transposed_mask_arguments(
-    mask: torch.Tensor | None, problem: Problem, config: Config
-) -> dict[str, object]:
-    """`mask_arguments` for a kernel whose rows are keys."""
-    forms = {None: None, "key": "query", "query": "key", "dense": "transposed"}
-    return mask_arguments(mask, problem, swapped(config)) | {"MASK": forms[mask_form(mask)]}

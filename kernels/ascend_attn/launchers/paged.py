@@ -3,29 +3,30 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from ascend_attn.devices import Device, Target
-from ascend_attn.kernels.paged import paged_forward
-from ascend_attn.launchers.cache import dense_scale, scale_arguments, with_heads
-from ascend_attn.launchers.checks import LARGEST_INDEX
+from ascend_attn.config.shapes import Config, Tunable
+from ascend_attn.devices import Device
+from ascend_attn.kernels.paged import Cache, paged_forward
+from ascend_attn.launchers import records
+from ascend_attn.launchers.inputs import without_keys
 from ascend_attn.launchers.merge import merge_parts
-from ascend_attn.launchers.operands import shallow_pipeline, tile_width
-from ascend_attn.launchers.packing import Pass, bind_tables
-from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.problem import Packing, Result
-from ascend_attn.launchers.requests import MOST_SPLITS, Requests, check_mla, check_paged
-from ascend_attn.launchers.scores import needs_precise_cap, per_head, slopes_stride, without_keys
-from ascend_attn.launchers.strides import (
-    round_up,
-    stride_arguments,
-    with_dense_rows,
-)
-from ascend_attn.tuning.config import Config, Tunable
+from ascend_attn.launchers.plan import Tuned
+from ascend_attn.launchers.scales import dense_scale, scales_record
+from ascend_attn.launchers.sequences import Pass, bind_tables
+from ascend_attn.launchers.strides import per_head, round_up, rows_records, with_dense_rows
+from ascend_attn.problems.checks import LARGEST_INDEX
+from ascend_attn.problems.kv_cache import with_heads
+from ascend_attn.problems.options import CacheInputs, Inputs, Result
+from ascend_attn.problems.requests import MOST_SPLITS, Requests
+from ascend_attn.tiles.groups import Grouping
+from ascend_attn.tiles.memory import Rows
+from ascend_attn.tiles.paging import Paging
+from ascend_attn.tiles.sequences import Batch
 
 # A call's "length" is its rows: the query tokens of a request times the heads of a group.
 _CLASSES: dict[str, Any] = {"masks": ("causal",), "lengths": (("short", 0), ("long", 17))}
@@ -34,26 +35,9 @@ PAGED = Tunable("paged_attention", _ROWS, _KEYS, head_dims=(128, 256, 512), **_C
 PAGED_INT8 = Tunable("paged_attention_int8", _ROWS, _KEYS[1:], head_dims=(128, 256), **_CLASSES)
 MLA = Tunable("mla_attention", _ROWS, _KEYS, head_dims=(512,), **_CLASSES)
 
-_FEWEST_KEYS_A_SPLIT = 256
+_FEWEST_KEYS_PER_SPLIT = 256
 _BUSY_WARPS = 8  # On each multiprocessor of a GPU.
-_MOST_PIECES = 4  # Each is unrolled, and Ascend's compile time grows steeply with them.
-
-
-class Operands(NamedTuple):
-    """The kernel's inputs in its order, and `cu_seqlens_q`."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor | None
-    q_rope: Tensor | None
-    k_rope: Tensor | None
-    lengths: Tensor
-    table: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
-    slopes: Tensor | None
-    sinks: Tensor | None
-    starts: Tensor | None
+_MOST_DOTS = 4  # For a tile's scores. Each is unrolled, and Ascend's compile time grows steeply.
 
 
 def choose_splits(tasks: int, keys: int, slots: int) -> int:
@@ -62,29 +46,12 @@ def choose_splits(tasks: int, keys: int, slots: int) -> int:
     def busy(splits: int) -> float:
         return tasks * splits / round_up(tasks * splits, slots)
 
-    choices = range(1, max(min(keys // _FEWEST_KEYS_A_SPLIT, slots, MOST_SPLITS), 1) + 1)
+    choices = range(1, max(min(keys // _FEWEST_KEYS_PER_SPLIT, slots, MOST_SPLITS), 1) + 1)
     enough = 0.95 * max(map(busy, choices))
     return next(splits for splits in choices if busy(splits) >= enough)
 
 
-def _tile_width(target: Target, dim: int, is_int8: bool) -> int:
-    return max(tile_width(target, dim), 32 if is_int8 else 16)
-
-
-def _made_ready(x: Operands) -> Operands:
-    """Each operand itself if the kernel can read it, or else a copy."""
-    how = {"slopes": per_head, "sinks": per_head, "k_scale": dense_scale, "v_scale": dense_scale}
-    return Operands._make(how.get(name, with_dense_rows)(t) for name, t in x._asdict().items())
-
-
-def _slots(target: Target, config: Config) -> int:
-    """How many programs it takes to keep the memory busy."""
-    if target.is_ascend:
-        return target.cube_cores
-    return target.cube_cores * max(_BUSY_WARPS // dict(config.options).get("num_warps", 4), 1)
-
-
-def _by_group(q: Tensor, requests: Requests, heads: int) -> Tensor:
+def _in_runs(q: Tensor, requests: Requests, heads: int) -> Tensor:
     """Q as [B, blocks of heads, tokens, `heads`, D], with each group padded to whole blocks."""
     groups = (q[None] if requests.ragged else q).unflatten(2, (requests.cache.heads, -1))
     if spare := -groups.shape[3] % heads:
@@ -93,187 +60,202 @@ def _by_group(q: Tensor, requests: Requests, heads: int) -> Tensor:
 
 
 def _by_token(x: Tensor, requests: Requests) -> Tensor:
-    """Undo `_by_group`, for an output or its LSE."""
+    """Undo `_in_runs`, for an output or its LSE."""
     kv_heads = requests.cache.heads
     groups = x.transpose(1, 2).unflatten(2, (kv_heads, -1)).flatten(3, 4)
     heads = groups[:, :, :, : requests.problem.heads // kv_heads].contiguous()
     return heads.view(*requests.rows, *x.shape[4:])
 
 
-def _arguments(target: Target, requests: Requests, x: Operands, **options: Any) -> dict[str, Any]:
-    """The kernel's scalars and constexprs that no config changes."""
-    problem, cache, softcap = requests.problem, requests.cache, options.get("softcap")
-    capacity, tokens = problem.keys.length, problem.len_q
+class _Paged:
+    """The plan for a call that has scores, and tensors that the kernel can read."""
 
-    def batched(q: Tensor) -> Tensor:
-        return q[None] if requests.ragged else q
-
-    strides = stride_arguments(
-        "BSHD",
-        q=batched(x.q),
-        k=with_heads(x.k),
-        v=with_heads(x.k if x.v is None else x.v),
-        q_rope=batched(x.q if x.q_rope is None else x.q_rope),
-        rope=with_heads(x.k if x.k_rope is None else x.k_rope),
-    )
-    del strides["rope_h"]
-    sizes = [cache.dim, cache.dim_v, *(n * strides["UNIT"] for n in strides.values())]
-    if cache.is_int8 and all(n % 16 == 0 for n in sizes):  # For loads of 16 bytes.
-        strides = {name: n // 2 for name, n in strides.items()} | {"UNIT": 16}
-    sees_the_end = problem.right is None or tokens == 1 or problem.right >= tokens
-    return {
-        **strides,
-        **scale_arguments(k_scale=x.k_scale, v_scale=x.v_scale),
-        "table_b": 0 if x.table is None else x.table.stride(0),
-        "slopes_b": slopes_stride(x.slopes),
-        "batch": problem.keys.batch,
-        "kv_heads": cache.heads,
-        "group": problem.heads // cache.heads,
-        "tokens": tokens,
-        "pages": cache.pages,
-        "capacity": capacity,
-        "left": None if problem.left is None else min(problem.left, capacity),
-        "right": None if sees_the_end else problem.right,
-        "scale": float(problem.scale),
-        "softcap": softcap,
-        "D": cache.dim,
-        "DV": cache.dim_v,
-        "DR": requests.dim_rope,
-        "BLOCK_D": _tile_width(target, cache.dim, cache.is_int8),
-        "BLOCK_DV": _tile_width(target, cache.dim_v, cache.is_int8),
-        "BLOCK_DR": _tile_width(target, requests.dim_rope, False),
-        "PAGE": None if x.table is None else cache.page_size,
-        "K_SCALE": cache.k_scale,
-        "V_SCALE": cache.v_scale,
-        "PRECISE_CAP": needs_precise_cap(softcap, x.q.dtype),
-        "P_FORMAT": options.get("p_format"),
-        "ON_CUBE": target.is_ascend,
-        # With the magic conversion, Triton 3.6 on Hopper gave Q only 8 bits under channel scales.
-        "TO_INT": target.to_int if target.is_ascend else "native",
-    }
-
-
-def _plan(
-    device: Device, tunable: Tunable, requests: Requests, x: Operands, **options: Any
-) -> Callable[[Operands], Result]:
-    problem, cache, target = requests.problem, requests.cache, device.target
-    if 0 in (*problem.scores_shape, requests.batch, cache.pages):
-        return lambda x: without_keys(requests.empty_outputs(x.q), x.sinks)
-    if any(map(operator.is_not, x, copies := _made_ready(x))):
-        ready = _plan(device, tunable, requests, copies, **options)
-        return lambda x: ready(_made_ready(x))
-
-    arguments = _arguments(target, requests, x, **options)
-    group, page, ragged = arguments["group"], arguments["PAGE"], requests.ragged
-    mean_tokens = triton.cdiv(problem.len_q, requests.batch if ragged else 1)
-    shape = tunable.shape(x.q.dtype, max(cache.dim, cache.dim_v), "causal", group * mean_tokens)
-    seen = problem.keys.length
-    if problem.left is not None:
-        seen = min(seen, problem.left + mean_tokens)
-
-    terms = 2 if cache.is_int8 else 1
-    pv = "integer" if cache.is_int8 else "float"
-    if arguments["UNIT"] == 16 and target.assembly and x.v is not None:
-        pv = "pairs" if x.v.data_ptr() % 2 == 0 else pv
-    one_token = problem.len_q <= (requests.batch if ragged else 1)
-    walk = problem
-    if ragged:
-        keys = problem.keys._replace(batch=requests.batch, length=problem.len_q)
-        walk = problem._replace(keys=keys, packing=Packing(False, None, None))
-
-    def bind(config: Config) -> Callable[[Operands], Result]:
-        block_m, block_n = config.block_m, config.block_n
-        heads = block_m if one_token else min(triton.next_power_of_2(group), block_m)
-        tokens, piece = block_m // heads, block_n
-        if target.is_ascend and page is not None:
-            piece = math.gcd(page, block_n)
-            block_n = min(block_n, _MOST_PIECES // terms * piece)
-
-        compile_options = dict(config.options)
-        if target.is_ascend:
-            compile_options |= shallow_pipeline(target, config, terms * block_n // piece)
-        if page is not None and page % piece and "num_stages" in compile_options:
-            # Triton shares the stages between the gathered page numbers and the keys.
-            compile_options["num_stages"] = 2 * compile_options["num_stages"] - 1
-
-        groups = cache.heads * triton.cdiv(group, heads)
-        splits = options.get("num_splits") or choose_splits(
-            groups * requests.batch * triton.cdiv(mean_tokens, tokens), seen, _slots(target, config)
+    def __init__(self, device: Device, requests: Requests, x: CacheInputs) -> None:
+        self._device, self._requests = device, requests
+        problem, cache = requests.problem, requests.cache
+        self._group = problem.heads // cache.heads
+        self._mean_tokens = triton.cdiv(problem.len_q, requests.batch if requests.ragged else 1)
+        self._shaping = records.shaping(problem, x.alibi_slopes)
+        self._rows = self._rows_records(x)
+        self._cache = self._cache_record(x)
+        tunable = MLA if x.q_rope is not None else PAGED_INT8 if cache.is_int8 else PAGED
+        rows = self._group * self._mean_tokens
+        self._run = Tuned(
+            device, tunable.shape(x.q.dtype, problem.keys.widest, "causal", rows), self._bind
         )
-        tasks = splits * groups * walk.blocks(problem.len_q, tokens)
+
+    def _rows_records(self, x: CacheInputs) -> dict[str, Rows]:
+        requests, is_int8 = self._requests, self._requests.cache.is_int8
+        queries = {"q": x.q, "q_rope": x.q if x.q_rope is None else x.q_rope}
+        caches = {"k": x.k_cache, "v": x.v_cache, "rope": x.rope_cache}
+        found = rows_records(
+            self._device.lowering,
+            "BSHD",
+            {},
+            units=(16, 8) if is_int8 else (8,),
+            **{name: t[None] if requests.ragged else t for name, t in queries.items()},
+            **{name: with_heads(x.k_cache if t is None else t) for name, t in caches.items()},
+        )
+        least = 32 if is_int8 else 16
+        return {name: rows._replace(COLS=max(rows.COLS, least)) for name, rows in found.items()}
+
+    def _cache_record(self, x: CacheInputs) -> Cache:
+        lowering, cache, v = self._device.lowering, self._requests.cache, self._rows["v"]
+        pv = "integer" if cache.is_int8 else "float"
+        if v.UNIT == 16 and lowering.assembly and x.v_cache.data_ptr() % 2 == 0:  # type: ignore[union-attr]
+            pv, v = "pairs", v._replace(WIDTH=v.WIDTH // 2, COLS=v.COLS // 2, UNIT=8)
+        table = x.block_table
+        paging = Paging(
+            cache.pages,
+            capacity=self._requests.problem.keys.length,
+            table_b=0 if table is None else table.stride(0),
+            PAGE=None if table is None else cache.page_size,
+            PIECE=None,
+        )
+        return Cache(
+            k=self._rows["k"],
+            v=v,
+            rope=self._rows["rope"],
+            k_scale=scales_record(x.k_scale, cache.k_scale),
+            v_scale=scales_record(x.v_scale, cache.v_scale),
+            paging=paging,
+            PV=pv,
+            ON_CUBE=lowering.on_cube,
+            # With the magic conversion, Triton 3.6 gives Q only 8 bits under channel scales.
+            TO_INT="native" if lowering.to_int == "magic" else lowering.to_int,
+        )
+
+    def _splits(self, config: Config, tasks: int) -> int:
+        problem, slots = self._requests.problem, self._device.target.cube_cores
+        if not self._device.lowering.on_cube:  # It takes more programs to keep a GPU's memory busy.
+            slots *= max(_BUSY_WARPS // dict(config.options).get("num_warps", 4), 1)
+        seen = problem.keys.length
+        if problem.left is not None:
+            seen = min(seen, problem.left + self._mean_tokens)
+        return problem.options.num_splits or choose_splits(tasks, seen, slots)
+
+    def _pieces(self, config: Config) -> tuple[int, int, dict[str, Any]]:
+        """The keys of a tile and of each of its pieces, and the compile options for them."""
+        lowering, page = self._device.lowering, self._cache.paging.PAGE
+        options, terms = dict(config.options), 1 + self._requests.cache.is_int8
+        if page is None or page % config.block_n == 0:
+            return config.block_n, config.block_n, options
+        if lowering.on_cube:
+            piece = math.gcd(page, config.block_n)
+            keys = min(config.block_n, _MOST_DOTS // terms * piece)
+            return keys, piece, lowering.with_handovers(options, terms * keys // piece)
+        if "num_stages" in options:  # Triton shares the stages between page numbers and keys.
+            options["num_stages"] = 2 * options["num_stages"] - 1
+        return config.block_n, config.block_n, options
+
+    def _bind(self, config: Config) -> Callable[[CacheInputs], Result]:
+        device, requests, cache = self._device, self._requests, self._cache
+        problem, capacity = requests.problem, cache.paging.capacity
+        heads = min(triton.next_power_of_2(self._group), config.block_m)
+        if problem.len_q <= (requests.batch if requests.ragged else 1):
+            heads = config.block_m
+        tokens = config.block_m // heads
+        blocks = requests.cache.heads * triton.cdiv(self._group, heads)
+        splits = self._splits(
+            config, blocks * requests.batch * triton.cdiv(self._mean_tokens, tokens)
+        )
+        tasks = splits * blocks * requests.as_sequences.blocks(problem.len_q, tokens)
         if tasks > LARGEST_INDEX:
             raise ValueError(f"num_splits is {splits}, which makes over 2^30 tasks; use fewer")
-        tables = bind_tables(device, walk, tokens, Pass(0, problem.len_q, problem.len_q))
-        by_group = target.is_ascend and tokens > 1
+        keys, piece, options = self._pieces(config)
+        sees_the_end = problem.right is None or problem.right >= problem.len_q - 1
+        grouping = Grouping(
+            Batch(tasks, splits * blocks, problem.len_q),
+            splits,
+            entries=problem.keys.batch,
+            kv_heads=requests.cache.heads,
+            group=self._group,
+            overhang=0,
+            left=None if problem.left is None else min(problem.left, capacity),
+            right=None if sees_the_end else problem.right,
+            HEADS=heads,
+            TOKENS=tokens,
+            BLOCK_N=keys,
+            IN_RUNS=device.lowering.on_cube and tokens > 1,
+        )
+        values = self._rows["v"]
         launch = device.bind(
             paged_forward,
             "cube",
-            compile_options,
-            **arguments,
-            tasks=tasks,
-            splits=splits,
-            BLOCK_M=block_m,
-            BLOCK_N=block_n,
-            TOKENS=tokens,
-            PIECE=piece,
-            PV=pv,
-            Q_BY_GROUP=by_group,
+            options,
+            q=self._rows["q"],
+            q_rope=self._rows["q_rope"],
+            out=Rows(0, 0, 0, values.WIDTH, values.COLS, 1),
+            cache=cache._replace(paging=cache.paging._replace(PIECE=piece)),
+            grouping=grouping,
+            shaping=self._shaping,
+            P_FORMAT=problem.options.p_format,
         )
-        rows = (problem.keys.batch, groups, problem.len_q, heads) if by_group else requests.rows
+        tables = bind_tables(device, requests.as_sequences, tokens, Pass(0, problem.len_q, 0))
+        rows = (
+            (problem.keys.batch, blocks, problem.len_q, heads)
+            if grouping.IN_RUNS
+            else requests.rows
+        )
 
-        def run(x: Operands) -> Result:
-            out = outs = x.q.new_empty((*rows, cache.dim_v))
+        def run(x: CacheInputs) -> Result:
+            out = outs = x.q.new_empty((*rows, values.WIDTH))
             lse = lses = x.q.new_empty(rows, dtype=torch.float32)
             if splits > 1:
                 outs, lses = lse.new_empty((splits, *out.shape)), lse.new_empty((splits, *rows))
-            if ragged:  # No task writes the tokens that belong to no request.
+            spans = {}
+            if requests.ragged:  # No task writes the tokens that belong to no request.
+                spans = tables(Inputs(cu_seqlens_q=x.cu_seqlens_q, cu_seqlens_k=x.cu_seqlens_q))
                 lses.fill_(-math.inf)
                 if splits == 1:
                     out.zero_()
-            if by_group:
-                q_rope = None if x.q_rope is None else _by_group(x.q_rope, requests, heads)
-                x = x._replace(q=_by_group(x.q, requests, heads), q_rope=q_rope)
-            launch(*x[:-1], *tables((x.starts, x.starts, None, None)), outs, lses)
+            q, q_rope = x.q, x.q_rope
+            if grouping.IN_RUNS:
+                q = _in_runs(q, requests, heads)
+                q_rope = None if q_rope is None else _in_runs(q_rope, requests, heads)
+            launch(
+                q=q,
+                q_rope=q_rope,
+                k=x.k_cache,
+                v=x.v_cache.view(torch.int16) if cache.PV == "pairs" else x.v_cache,  # type: ignore[union-attr]
+                cache_rope=x.rope_cache,
+                k_scale=x.k_scale,
+                v_scale=x.v_scale,
+                lengths=x.cache_seqlens,
+                table=x.block_table,
+                slopes=x.alibi_slopes,
+                sinks=x.sinks,
+                out=outs,
+                lse=lses,
+                **spans,
+            )
             if splits > 1:
                 merge_parts(outs, lses, out, lse)
-            if by_group:
+            if grouping.IN_RUNS:
                 out, lse = _by_token(out, requests), _by_token(lse, requests)
             return out, lse.mT
 
         return run
 
-    return Tuned(device, shape, bind)
+    def __call__(self, x: CacheInputs) -> Result:
+        return self._run(x)
 
 
-@planned
-def paged_attention(device: Device, *tensors: Any, **options: Any) -> Callable[..., Result]:
-    def operands(*tensors: Any) -> Operands:
-        q, k, v, lengths, table, starts, *rest = tensors + (None,) * (10 - len(tensors))
-        return Operands._make([q, k, v, None, None, lengths, table, *rest, starts])
-
-    requests = check_paged(*tensors, **options)
-    tunable = PAGED_INT8 if requests.cache.is_int8 else PAGED
-    run = _plan(device, tunable, requests, operands(*tensors), **options)
-    return lambda *tensors: run(operands(*tensors))
+def _made_ready(x: CacheInputs) -> CacheInputs:
+    """Each tensor itself if the kernel can read it, or else a copy."""
+    how = dict.fromkeys(("alibi_slopes", "sinks"), per_head)
+    how |= dict.fromkeys(("k_scale", "v_scale"), dense_scale)
+    return CacheInputs._make(how.get(name, with_dense_rows)(t) for name, t in x._asdict().items())
 
 
-@planned
-def mla_attention(device: Device, *tensors: Any, **options: Any) -> Callable[..., Result]:
-    def operands(
-        q_nope: Tensor,
-        q_rope: Tensor,
-        latent: Tensor,
-        rope: Tensor,
-        lengths: Tensor,
-        table: Tensor | None = None,
-        starts: Tensor | None = None,
-        sinks: Tensor | None = None,
-    ) -> Operands:
-        # Ascend loads the latent again as the values: holding it for both dots fits only 32 keys.
-        values = latent if device.target.is_ascend else None
-        return Operands(
-            q_nope, latent, values, q_rope, rope, lengths, table, None, None, None, sinks, starts
-        )
-
-    run = _plan(device, MLA, check_mla(*tensors, **options), operands(*tensors), **options)
-    return lambda *tensors: run(operands(*tensors))
+def plan_paged(
+    device: Device, requests: Requests, x: CacheInputs
+) -> Callable[[CacheInputs], Result]:
+    if 0 in (*requests.problem.scores_shape, requests.batch, requests.cache.pages):
+        return lambda x: without_keys(requests.empty_outputs(x.q), x.sinks)
+    if x.v_cache is None and device.lowering.on_cube:
+        # Ascend loads the latent again as the values. Holding it for both dots fits only 32 keys.
+        run = plan_paged(device, requests, x._replace(v_cache=x.k_cache))
+        return lambda x: run(x._replace(v_cache=x.k_cache))
+    plan = _Paged(device, requests, ready := _made_ready(x))
+    return (lambda x: plan(_made_ready(x))) if any(map(operator.is_not, x, ready)) else plan

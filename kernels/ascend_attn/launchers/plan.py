@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ascend_attn import devices
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config, ShapeClass
 from ascend_attn.devices import CompileError, Device
-from ascend_attn.tuning import lookup
-from ascend_attn.tuning.config import Config, ShapeClass
 
 T = TypeVar("T")
 _MOST_PLANS = 4096
@@ -23,6 +23,12 @@ class ConfigWarning(UserWarning):
 
 class NoConfigError(RuntimeError):
     """No config that was tried compiles."""
+
+
+def _kind_of(x: Any) -> Hashable:
+    if type(x) is list:
+        return tuple(map(_kind_of, x))
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
 
 
 def planned(plan: Callable[..., Callable[..., T]]) -> Callable[..., T]:
@@ -41,10 +47,7 @@ def planned(plan: Callable[..., Callable[..., T]]) -> Callable[..., T]:
             device,
             lookup.current(),
             *options.items(),
-            *[
-                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15)
-                for t in tensors
-            ],
+            *[t if t is None else _kind_of(t) for t in tensors],
         )
         run = plans.get(key)
         if run is None:
@@ -73,10 +76,10 @@ class Tuned(Generic[T]):
     def _use(self, config: Config) -> None:
         self._config, self._run = config, self._bind(config)
 
-    def __call__(self, *tensors: Any) -> T:
+    def __call__(self, *args: Any, **named: Any) -> T:
         while True:
             try:
-                return self._run(*tensors)
+                return self._run(*args, **named)
             except CompileError as error:
                 self._step_down(error)
 

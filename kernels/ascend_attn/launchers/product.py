@@ -7,12 +7,13 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from ascend_attn.config.shapes import SMALLEST_TILE, Config, Tunable
 from ascend_attn.devices import Device, Run
 from ascend_attn.kernels.product import normalize_product
-from ascend_attn.launchers.checks import LARGEST_INDEX
 from ascend_attn.launchers.plan import Tuned, planned
-from ascend_attn.launchers.strides import live_strides, round_up, row_unit, without_data
-from ascend_attn.tuning.config import SMALLEST_TILE, Config, Tunable
+from ascend_attn.launchers.strides import live_strides, round_up, without_data
+from ascend_attn.problems.checks import LARGEST_INDEX
+from ascend_attn.tiles.memory import Rows
 
 PRODUCT = Tunable(
     "normalize_product",
@@ -39,13 +40,16 @@ def _operand(x: Tensor, rows: int, depth: int) -> Tensor:
 def each_product_row(device: Device, x: Tensor, weight: Tensor, out: Tensor, *, kind: str) -> Run:
     """Only the rows of `x` are masked: Ascend shrinks a dot to what was loaded of an operand."""
     (rows, depth), width = x.shape, weight.shape[0]
-    unit = row_unit(device.target, width)
-    deepest = (256 if device.target.is_ascend else 128) // x.element_size()
+    unit = device.lowering.alignment(16, width)
+    deepest = (256 if device.lowering.on_cube else 128) // x.element_size()
     if depth % SMALLEST_TILE:
         depth = round_up(depth, min(_dot_size(depth), deepest))
 
-    def stride(operand: Tensor, rows: int) -> int:
-        return live_strides(_operand(without_data(operand), rows, depth))[0] // 16
+    step, x, weight = math.gcd(depth, deepest), without_data(x), without_data(weight)
+
+    def record(operand: Tensor, rows: int, load: str) -> Rows:
+        stride = live_strides(_operand(operand, rows, depth))[0]
+        return Rows(b=0, h=step // 16, s=stride // 16, WIDTH=step, COLS=step, UNIT=16, LOAD=load)
 
     def bind(config: Config) -> Callable[..., object]:
         block_n = min(config.block_n, _dot_size(width))
@@ -54,8 +58,8 @@ def each_product_row(device: Device, x: Tensor, weight: Tensor, out: Tensor, *, 
             normalize_product,
             "cube",
             dict(config.options),
-            x_s=stride(x, rows),
-            w_s=stride(weight, padded),
+            x=record(x, rows, "masked"),
+            weight=record(weight, padded, "whole"),
             tasks=triton.cdiv(rows, config.block_m),
             rows=rows,
             width=width // unit,
@@ -63,12 +67,11 @@ def each_product_row(device: Device, x: Tensor, weight: Tensor, out: Tensor, *, 
             KIND=kind,
             BLOCK_M=config.block_m,
             BLOCK_N=block_n,
-            BLOCK_K=math.gcd(depth, deepest),
             UNIT=unit,
             FITS=width <= block_n,
         )
         return lambda x, weight, out: launch(
-            _operand(x, rows, depth), _operand(weight, padded, depth), out
+            x=_operand(x, rows, depth), weight=_operand(weight, padded, depth), out=out
         )
 
     return Tuned(device, PRODUCT.shape(x.dtype, width), bind)

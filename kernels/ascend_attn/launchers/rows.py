@@ -1,31 +1,26 @@
 """Launching the row ops."""
 
 import functools
-import math
 
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from ascend_attn.devices import Device, Run, Target
+from ascend_attn.config.shapes import Config, Tunable
+from ascend_attn.devices import Device, Lowering, Run
 from ascend_attn.kernels.rows import measure_parts, whole_rows, write_parts
-from ascend_attn.launchers.checks import (
-    FLOAT_DTYPES,
-    LARGEST_INDEX,
-    check_choice,
-    check_like,
-    exceeds,
-)
 from ascend_attn.launchers.plan import Tuned, planned
 from ascend_attn.launchers.product import each_product_row
 from ascend_attn.launchers.strides import (
     live_strides,
     round_up,
-    row_unit,
     with_dense_rows,
 )
-from ascend_attn.tuning.config import Config, Tunable
+from ascend_attn.problems.checks import (
+    LARGEST_INDEX,
+)
+from ascend_attn.problems.rows import absmax_outputs, normalize_output, softmax_output
 
 NARROW = 31
 """The widest rows that Ascend reads as one long row. From here, even int8 fills its 32 bytes."""
@@ -54,73 +49,26 @@ SOFTMAX, NORMALIZE, ABSMAX = map(_row_op, ("softmax", "normalize_rows", "quantiz
 TUNABLE_OF_KIND = {"softmax": SOFTMAX, "l2": NORMALIZE, "sum": NORMALIZE, "absmax": ABSMAX}
 
 
-def _check_matrix(name: str, x: Tensor) -> None:
-    if x.dim() == 0:
-        raise ValueError(f"{name} has no axes; accepted: one or more, of which the last is a row")
-    for size in (math.prod(x.shape[:-1]), x.shape[-1]):
-        if exceeds(size, LARGEST_INDEX):
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}; accepted: up to 2^30 rows of up to 2^30 values"
-            )
-
-
-def _check_input(x: Tensor) -> None:
-    check_like("x", x, x.device, *FLOAT_DTYPES)
-    _check_matrix("x", x)
-
-
-def softmax_output(x: Tensor) -> Tensor:
-    """Check the arguments and allocate the result, as the two functions below do."""
-    _check_input(x)
-    return x.new_empty(x.shape)
-
-
-def normalize_output(x: Tensor, weight: Tensor | None = None, *, kind: str = "l2") -> Tensor:
-    check_choice("kind", kind, "l2", "sum")
-    _check_input(x)
-    if weight is None:
-        return x.new_empty(x.shape)
-    check_like("weight", weight, x.device, x.dtype)
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"weight has shape {tuple(weight.shape)}; with x of {tuple(x.shape)} it must be "
-            f"[N, {x.shape[-1]}]"
-        )
-    _check_matrix("weight", weight)
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-def absmax_outputs(x: Tensor, *, block: int | None = None) -> tuple[Tensor, Tensor]:
-    _check_input(x)
-    if block is not None and block < 1:
-        raise ValueError(f"block is {block}; accepted: a positive integer, or None for whole rows")
-    blocks = () if block is None else ((x.shape[-1] + block - 1) // block,)
-    scale = x.new_empty((*x.shape[:-1], *blocks), dtype=torch.float32)
-    if exceeds(scale.numel(), LARGEST_INDEX):
-        raise ValueError(f"block is {block}, which makes {scale.numel()} blocks; accepted: 2^30")
-    return x.new_empty(x.shape, dtype=torch.int8), scale
-
-
 def _matrix(x: Tensor, width: int) -> Tensor:
     """`x` as dense rows of `width` at one stride, copied only if it is not that already."""
     return with_dense_rows(x.reshape(-1, width))
 
 
-def _is_flat(target: Target, x: Tensor) -> bool:
+def _is_flat(lowering: Lowering, x: Tensor) -> bool:
     """Whether adjacent rows move as one run."""
     width = x.shape[1]
-    if target.any_width:
+    if lowering.narrowest_tile is None:
         # At any other width, compiler 1.2.0 pads the rows before it has loaded them.
         return x.is_contiguous() and width <= NARROW and width % 8 == 0
     misaligned = width % _VECTOR != 0 and width != triton.next_power_of_2(width)
-    return x.is_contiguous() and target.gathers and misaligned and width <= _WIDEST_GATHERED
+    return x.is_contiguous() and lowering.gathers and misaligned and width <= _WIDEST_GATHERED
 
 
-def _columns(target: Target, width: int, unit: int, flat: bool) -> dict[str, int | None]:
+def _columns(lowering: Lowering, width: int, unit: int, flat: bool) -> dict[str, int | None]:
     """A tile's width, and bounds on a row's: one of a few, so that a new width seldom compiles."""
     power = triton.next_power_of_2(width)
     cols, narrowest, widest = power, None, None
-    if target.any_width:
+    if lowering.narrowest_tile is None:
         cols = width if flat else round_up(width, max(power // 8, 32))
     elif flat:
         widest = round_up(width, step := max(power // 8, 1))
@@ -144,12 +92,12 @@ def _each_row(
     device: Device, x: Tensor, out: Tensor, scale: Tensor | None, *, kind: str, multiple: int = 1
 ) -> Run:
     """Of a `_matrix`, into dense results. `multiple` is promised to divide the number of rows."""
-    target, (rows, width), stride = device.target, x.shape, live_strides(x)[0]
-    flat = _is_flat(target, x)
-    gathered = flat and target.gathers
+    lowering, (rows, width), stride = device.lowering, x.shape, live_strides(x)[0]
+    flat = _is_flat(lowering, x)
+    gathered = flat and lowering.gathers
     if gathered and multiple == 1 and x.numel() >= _WORTH_TWO_LAUNCHES:
         return functools.partial(_in_two, kind=kind)
-    unit = 1 if flat else row_unit(target, width, stride)
+    unit = 1 if flat else lowering.alignment(16, width, stride)
     shared = {
         "stride": stride // unit,
         "rows": rows // multiple,
@@ -159,13 +107,13 @@ def _each_row(
     }
 
     def in_one_pass(config: Config) -> Run:
-        columns = _columns(target, width, unit, flat)
+        columns = _columns(lowering, width, unit, flat)
         options, values = dict(config.options), config.block_n
         if gathered:
             values = min(values, _MOST_GATHERED)
             # A single warp gathers by shuffling each of its registers for each value.
             options["num_warps"] = max(options.get("num_warps", 4), 2)
-        least = 32 // out.element_size() if target.is_ascend else 1  # The compiler pads to this.
+        least = 32 // out.element_size() if lowering.on_cube else 1  # The compiler pads to this.
         height = values // max(triton.next_power_of_2(columns["COLS"]), least)
         return device.bind(
             whole_rows,
@@ -177,7 +125,7 @@ def _each_row(
             ROWS=height,
             FLAT=flat,
             STAGES=options.get("num_stages", 1),
-            TO_INT=target.to_int,
+            TO_INT=lowering.to_int,
         )
 
     def in_parts(config: Config) -> Run:
@@ -186,21 +134,22 @@ def _each_row(
         walk = shared | {"tasks": rows * parts, "parts": parts, "COLS": config.block_n}
         measure = device.bind(measure_parts, "vector", options, **walk)
         write = device.bind(
-            write_parts, "vector", options, **walk, PARTS=_PARTS, TO_INT=target.to_int
+            write_parts, "vector", options, **walk, PARTS=_PARTS, TO_INT=lowering.to_int
         )
 
-        def run(x: Tensor, out: Tensor, scale: Tensor | None) -> None:
-            measures = [x.new_empty((rows, parts), dtype=torch.float32) for _ in range(2)]
-            measure(x, *measures)
-            write(x, *measures, out, scale)
+        def run(x: Tensor, **results: Tensor | None) -> None:
+            tops, totals = (x.new_empty((rows, parts), dtype=torch.float32) for _ in range(2))
+            measure(x=x, tops=tops, totals=totals)
+            write(x=x, tops=tops, totals=totals, **results)
 
         return run
 
-    return Tuned(
+    launch = Tuned(
         device,
         TUNABLE_OF_KIND[kind].shape(x.dtype, width),
         lambda config: (in_one_pass if width <= config.block_n else in_parts)(config),
     )
+    return lambda x, out, scale: launch(x=x, out=out, scale=scale)
 
 
 def softmax(x: Tensor) -> Tensor:

@@ -1,59 +1,47 @@
 """The flash attention ops and their derivatives."""
 
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ascend_attn.launchers import backward, flash
-from ascend_attn.ops.registry import (
-    GEOMETRY,
-    define,
-    fake_attention,
-    library,
-    refuse_gradients,
-)
+from ascend_attn.launchers.backward import plan_backward
+from ascend_attn.launchers.flash import plan_flash
+from ascend_attn.ops.attention import GEOMETRY, define_attention
+from ascend_attn.ops.registry import library, refuse_gradients
+from ascend_attn.problems.flash import Gradients, check_backward, check_flash
 
+QKV = "Tensor q, Tensor k, Tensor v"
 SEQUENCES = (
     "Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor? seqused_q=None, Tensor? seqused_k=None"
 )
-PACKED_GEOMETRY = "SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None, " + GEOMETRY.removesuffix(
-    ', str layout="BHSD"'
-)
-_QKV = "Tensor q, Tensor k, Tensor v"
+LONGEST = ("max_seqlen_q", "max_seqlen_k")
 _EXTRAS = "Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? seed=None"
-_SCORES = "float? softcap=None, float dropout_p=0.0"
-_DENSE = f"{_QKV}, Tensor? attn_mask=None, {_EXTRAS}, *, {GEOMETRY}, {_SCORES}"
-_PACKED = f"{_QKV}, {SEQUENCES}, {_EXTRAS}, *, {PACKED_GEOMETRY}, {_SCORES}"
-_RESULTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse"
-
-
-def _from_dense(*tensors: Any) -> tuple[Any, ...]:
-    """Every tensor of the launchers. The dispatcher leaves out trailing defaults."""
-    return (*tensors, *[None] * (7 - len(tensors)))
-
-
-def _from_packed(*tensors: Any) -> tuple[Any, ...]:
-    """The launchers take a mask, which packed sequences never have, and the index tensors last."""
-    full = (*tensors, *[None] * (10 - len(tensors)))
-    return (*full[:3], None, *full[7:], *full[3:7])
+_DENSE = f"{QKV}, Tensor? attn_mask=None, {_EXTRAS}"
+_PACKED = f"{QKV}, {SEQUENCES}, {_EXTRAS}"
+_DENSE_OPTIONS = (*GEOMETRY, "layout", "softcap", "dropout_p")
+_PACKED_OPTIONS = (*LONGEST, *GEOMETRY, "softcap", "dropout_p")
 
 
 def _define_backward(
-    schema: str, order: Callable[..., tuple[Any, ...]], keep: tuple[str, ...]
+    name: str, tensors: str, keywords: tuple[str, ...], gradients: tuple[str, ...]
 ) -> Any:
-    def real(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
-        grads = backward.flash_backward(*tensors[:4], *order(*tensors[4:]), **options)
-        return tuple(getattr(grads, name) for name in keep)
+    chosen = operator.attrgetter(*gradients)
 
-    def fake(*tensors: Any, **options: Any) -> tuple[Tensor, ...]:
-        inputs = order(*tensors[4:])
-        backward.check(*tensors[:4], *inputs, **options)
-        grads = backward.empty_gradients(*inputs, mask_gradient=options.get("mask_gradient", False))
-        return tuple(getattr(grads, name) for name in keep)
+    def plan(*arguments: Any) -> Any:
+        run = plan_backward(*arguments)
+        return lambda x: chosen(run(x))
 
-    op = define(f"{schema} -> ({', '.join(['Tensor'] * len(keep))})", real, fake)
+    op = define_attention(
+        name,
+        f"Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {tensors}",
+        keywords,
+        check_backward,
+        plan,
+        results=f"({', '.join(['Tensor'] * len(gradients))})",
+        empty=lambda problem, x: chosen(Gradients.empty(x, problem.options.mask_gradient)),
+    )
     refuse_gradients(op)
     return op
 
@@ -98,27 +86,24 @@ def _register_gradients(op: Any, backward_op: Any, results: tuple[str, ...]) -> 
     torch.library.register_autograd(op.name(), gradients, setup_context=remember, lib=library)
 
 
-flash_attention = define(
-    f"flash_attention({_DENSE}, str? p_format=None) -> (Tensor, Tensor)",
-    flash.flash_attention,
-    fake_attention(flash.check),
-    autocast=3,
+flash_attention = define_attention(
+    "flash_attention", _DENSE, (*_DENSE_OPTIONS, "p_format"), check_flash, plan_flash, autocast=3
 )
-flash_attention_varlen = define(
-    f"flash_attention_varlen({_PACKED}, str? p_format=None) -> (Tensor, Tensor)",
-    lambda *tensors, **options: flash.flash_attention(*_from_packed(*tensors), **options),
-    fake_attention(lambda *tensors, **options: flash.check(*_from_packed(*tensors), **options)),
+flash_attention_varlen = define_attention(
+    "flash_attention_varlen",
+    _PACKED,
+    (*_PACKED_OPTIONS, "p_format"),
+    check_flash,
+    plan_flash,
     autocast=3,
 )
 _DENSE_GRADIENTS = ("q", "k", "v", "attn_mask", "sinks")
 _PACKED_GRADIENTS = ("q", "k", "v", "sinks")
 flash_attention_backward = _define_backward(
-    f"flash_attention_backward({_RESULTS}, {_DENSE}, bool mask_gradient=False)",
-    _from_dense,
-    _DENSE_GRADIENTS,
+    "flash_attention_backward", _DENSE, (*_DENSE_OPTIONS, "mask_gradient"), _DENSE_GRADIENTS
 )
 flash_attention_varlen_backward = _define_backward(
-    f"flash_attention_varlen_backward({_RESULTS}, {_PACKED})", _from_packed, _PACKED_GRADIENTS
+    "flash_attention_varlen_backward", _PACKED, _PACKED_OPTIONS, _PACKED_GRADIENTS
 )
 _register_gradients(flash_attention, flash_attention_backward, _DENSE_GRADIENTS)
 _register_gradients(flash_attention_varlen, flash_attention_varlen_backward, _PACKED_GRADIENTS)

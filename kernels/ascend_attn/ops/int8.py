@@ -1,45 +1,44 @@
 """The int8 attention ops."""
 
-from torch import Tensor
+from ascend_attn.launchers.int8 import plan_int8, plan_prequantized
+from ascend_attn.launchers.quantize import plan_quantize
+from ascend_attn.ops.attention import GEOMETRY, define_attention
+from ascend_attn.ops.flash import LONGEST, QKV, SEQUENCES
+from ascend_attn.ops.registry import refuse_gradients
+from ascend_attn.problems.int8 import check_int8, check_prequantized, check_quantize
 
-from ascend_attn.launchers import int8, quantize
-from ascend_attn.ops.flash import PACKED_GEOMETRY, SEQUENCES
-from ascend_attn.ops.registry import GEOMETRY, define, fake_attention, refuse_gradients
-
-
-def _fake_quantize_kv(
-    k: Tensor, v: Tensor, key_mask: Tensor | None = None, *, pv: str = "int8", layout: str = "BHSD"
-) -> list[Tensor]:
-    keys = quantize.check(k, v, key_mask, pv=pv, layout=layout)
-    return list(quantize.Packed.empty(k, keys, pv, key_mask))
-
-
-int8_attention = define(
-    "int8_attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, "
-    f'*, {GEOMETRY}, str pv="int8") -> (Tensor, Tensor)',
-    int8.int8_attention,
-    fake_attention(int8.check),
+int8_attention = define_attention(
+    "int8_attention",
+    f"{QKV}, Tensor? attn_mask=None",
+    (*GEOMETRY, "layout", "pv"),
+    check_int8,
+    plan_int8,
     autocast=3,
 )
-int8_attention_varlen = define(
-    f"int8_attention_varlen(Tensor q, Tensor k, Tensor v, {SEQUENCES}, "
-    f'*, {PACKED_GEOMETRY}, str pv="int8") -> (Tensor, Tensor)',
-    int8.int8_attention_varlen,
-    fake_attention(int8.check_varlen),
+int8_attention_varlen = define_attention(
+    "int8_attention_varlen",
+    f"{QKV}, {SEQUENCES}",
+    (*LONGEST, *GEOMETRY, "pv"),
+    check_int8,
+    plan_int8,
     autocast=3,
 )
-quantize_kv = define(
-    'quantize_kv(Tensor k, Tensor v, Tensor? key_mask=None, *, str pv="int8", str layout="BHSD") '
-    "-> Tensor[]",
-    lambda *tensors, **options: list(quantize.quantize_kv(*tensors, **options)),
-    _fake_quantize_kv,
+quantize_kv = define_attention(
+    "quantize_kv",
+    "Tensor k, Tensor v, Tensor? key_mask=None",
+    ("pv", "layout"),
+    check_quantize,
+    plan_quantize,
+    results="Tensor[]",
+    empty=lambda call, x: call.empty_outputs(x.k),
     autocast=2,
 )
-int8_attention_prequantized = define(
-    "int8_attention_prequantized(Tensor q, Tensor[] kv, Tensor? attn_mask=None, "
-    f"*, {GEOMETRY}) -> (Tensor, Tensor)",
-    int8.int8_attention_prequantized,
-    fake_attention(int8.check_prequantized),
+int8_attention_prequantized = define_attention(
+    "int8_attention_prequantized",
+    "Tensor q, Tensor[] kv, Tensor? attn_mask=None",
+    (*GEOMETRY, "layout"),
+    check_prequantized,
+    plan_prequantized,
     autocast=1,
 )
 for _op in (int8_attention, int8_attention_varlen, quantize_kv, int8_attention_prequantized):

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ascend_attn.launchers import merge
 from ascend_attn.ops.registry import define, library, refuse_gradients
+from ascend_attn.problems.merge import check_merge
 
 
 def _fake(outs: Tensor, lses: Tensor, *, layout: str = "BHSD") -> tuple[Tensor, Tensor]:
-    merge.check(outs, lses, layout)
+    check_merge(outs, lses, layout)
     return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
 
 

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ascend_attn import devices
-from ascend_attn.launchers.checks import own_layout
+from ascend_attn.problems.checks import own_layout
 
 _Key = torch._C.DispatchKey
 _launchers: dict[str, Callable[..., Any]] = {}
@@ -52,10 +52,6 @@ class _Library(torch.library.Library):
 
 
 library = _Library("ascend_attn", "DEF")
-GEOMETRY = (
-    'bool causal=False, str align="top_left", SymInt offset=0, float? scale=None, '
-    'SymInt? window_left=None, SymInt? window_right=None, str layout="BHSD"'
-)
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 
 
@@ -165,8 +161,3 @@ def refuse_gradients(op: Any) -> None:
         return tuple(gradient(x) for x in ctx.inputs[: len(ctx.needs_input_grad)])
 
     torch.library.register_autograd(op.name(), backward, setup_context=remember, lib=library)
-
-
-def fake_attention(check: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """The fake implementation of an op whose `check` returns a `Problem`."""
-    return lambda q, *args, **options: check(q, *args, **options).empty_outputs(q)

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_attn.launchers import append, paged, requests
-from ascend_attn.ops.registry import define, fake_attention, refuse_gradients
+from ascend_attn.launchers import append
+from ascend_attn.launchers.paged import plan_paged
+from ascend_attn.ops.attention import define_attention
+from ascend_attn.ops.registry import define, refuse_gradients
+from ascend_attn.problems.kv_cache import check_append
+from ascend_attn.problems.options import CacheInputs, Options
+from ascend_attn.problems.requests import check_mla, check_paged
 
 _REQUESTS = "Tensor cache_seqlens, Tensor? block_table=None, Tensor? cu_seqlens_q=None"
-_OPTIONS = (
-    "bool causal=True, SymInt? window_left=None, SymInt? window_right=None, "
-    "float? softcap=None, int? num_splits=None"
-)
+_OPTIONS = ("causal", "window_left", "window_right", "softcap", "int? num_splits=None")
 
 
 def _written(
@@ -27,7 +29,7 @@ def _append_kv(*tensors: Any) -> None:
 
 
 def _fake_append_kv(*tensors: Any) -> None:
-    append.check(*tensors)
+    check_append(*tensors)
     for x in _written(*tensors):
         # Inductor (2.6 to 2.13) writes to offset 0 of a view, such as kv[1], whose offset it has to
         # compute from dynamic sizes. Asking for their values makes them static.
@@ -37,19 +39,25 @@ def _fake_append_kv(*tensors: Any) -> None:
                 int(size)
 
 
-paged_attention = define(
-    f"paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, {_REQUESTS}, "
-    "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? alibi_slopes=None, Tensor? sinks=None, "
-    f"*, float? scale=None, {_OPTIONS}) -> (Tensor, Tensor)",
-    paged.paged_attention,
-    fake_attention(requests.check_paged),
+paged_attention = define_attention(
+    "paged_attention",
+    f"Tensor q, Tensor k_cache, Tensor v_cache, {_REQUESTS}, Tensor? k_scale=None, "
+    "Tensor? v_scale=None, Tensor? alibi_slopes=None, Tensor? sinks=None",
+    ("scale", *_OPTIONS),
+    check_paged,
+    plan_paged,
+    record=CacheInputs,
+    defaults=Options(causal=True),
 )
-mla_attention = define(
-    "mla_attention(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, "
-    f"{_REQUESTS}, Tensor? sinks=None, *, float scale, {_OPTIONS}, str? p_format=None) "
-    "-> (Tensor, Tensor)",
-    paged.mla_attention,
-    fake_attention(requests.check_mla),
+mla_attention = define_attention(
+    "mla_attention",
+    f"Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, {_REQUESTS}, "
+    "Tensor? sinks=None",
+    ("float scale", *_OPTIONS, "p_format"),
+    check_mla,
+    plan_paged,
+    record=lambda q_nope, latent_cache, **rest: CacheInputs(q_nope, latent_cache, **rest),
+    defaults=Options(causal=True),
 )
 append_kv = define(
     "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "

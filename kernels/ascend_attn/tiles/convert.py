@@ -5,16 +5,23 @@ bits of a float's mantissa and reinterprets, which pays where that unit is slow 
 "saturate" is Ascend's, where any other narrowing cast wraps in several steps.
 """
 
-import triton
+from typing import NamedTuple
+
 import triton.language as tl
 
+from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.vendor import ascend
 
 _MAGIC = tl.constexpr(1.5 * 2**23)  # Floats near it are one apart.
 _MAGIC_BITS = tl.constexpr(0x4B400000)
 
 
-@triton.jit
+class Conversions(NamedTuple):
+    TO_FLOAT: tl.constexpr
+    TO_INT: tl.constexpr
+
+
+@helper
 def int_to_float(x: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     """Convert int32 to fp32, exactly for |x| <= 2^22."""
     if HOW == "magic":
@@ -24,7 +31,7 @@ def int_to_float(x: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
     return y
 
 
-@triton.jit
+@helper
 def round_to_int8(
     x: tl.tensor, factor: tl.tensor, OFFSET: tl.constexpr, HOW: tl.constexpr
 ) -> tl.tensor:

@@ -2,17 +2,28 @@
 
 Inside a tile, row i keeps the columns j < keys with i + first <= j <= i + last. The rest score
 -inf. NVIDIA compares and selects. On Ascend that overflows the unified buffer, so the tile adds a
-window cut from a constant table instead; `launchers.masks.edge_table` builds it.
+window cut from a constant table instead. `launchers.masks.edge_table` builds the table.
 """
 
-import triton
+from typing import NamedTuple
+
 import triton.language as tl
 
 from ascend_attn.tiles.floats import NEG_INF
+from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.schedule import clamp
 
 
-@triton.jit
+class Edges(NamedTuple):
+    WHEN: tl.constexpr
+    """Which tiles are masked: "all", "none", or only those that an edge has "crossed".
+
+    On Ascend the branch for "crossed" stops the pipelining, so there a full tile adds zeros.
+    """
+    table_ptr: tl.tensor = None
+
+
+@helper
 def _add_tables(
     scores: tl.tensor, table_ptr: tl.tensor, keys: tl.tensor, first: tl.tensor, last: tl.tensor
 ) -> tl.tensor:
@@ -23,19 +34,18 @@ def _add_tables(
     window = tl.arange(0, M)[:, None] * (2 * N) + cols
     # Planes 0 and 1 keep c <= r - M and c >= r - M, both for c < N only. So sliding along the
     # diagonal brings in the tail as well.
-    slide = N - keys
+    slide = N - tl.maximum(keys, 0)
     if last is not None:
         scores += tl.load(table_ptr + ((M + clamp(last, -M, N) + slide) * 2 * N + slide) + window)
     if first is not None:
         corner = (M + clamp(first, -M, N) + slide) * 2 * N + slide
         scores += tl.load(table_ptr + (PLANE + corner) + window)
     if first is None and last is None:
-        # The cube adds a row for free. Followed by a window, that would idle one vector core.
         scores += tl.load(table_ptr + (PLANE - 2 * N + slide) + cols)
     return scores
 
 
-@triton.jit
+@helper
 def _compare(scores: tl.tensor, keys: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
     rows = tl.arange(0, scores.shape[0])[:, None]
     cols = tl.arange(0, scores.shape[1])[None, :]
@@ -47,7 +57,7 @@ def _compare(scores: tl.tensor, keys: tl.tensor, first: tl.tensor, last: tl.tens
     return tl.where(keep, scores, NEG_INF)
 
 
-@triton.jit
+@helper
 def _is_crossed(
     keys: tl.tensor, first: tl.tensor, last: tl.tensor, M: tl.constexpr, N: tl.constexpr
 ) -> tl.tensor:
@@ -59,28 +69,24 @@ def _is_crossed(
     return crossed
 
 
-@triton.jit
+@helper
 def mask_edges(
     scores: tl.tensor,
-    table_ptr: tl.tensor,
-    lead: tl.tensor,
+    edges: Edges,
+    ahead: tl.tensor,
     keys: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
-    BYPASS: tl.constexpr,
 ) -> tl.tensor:
-    """Mask a tile whose first row is `lead` past its first column.
-
-    With BYPASS, a tile that no edge crosses skips the mask. On Ascend that branch stops the
-    pipelining, so there a full tile adds zeros.
-    """
-    tile_first = None if first is None else first + lead
-    tile_last = None if last is None else last + lead
+    """Mask a tile whose first row is `ahead` of its first column."""
+    own_first = None if first is None else first + ahead
+    own_last = None if last is None else last + ahead
     M: tl.constexpr = scores.shape[0]
     N: tl.constexpr = scores.shape[1]
-    if _is_crossed(keys, tile_first, tile_last, M, N) if BYPASS else True:
-        if table_ptr is None:
-            scores = _compare(scores, keys, tile_first, tile_last)
-        else:
-            scores = _add_tables(scores, table_ptr, keys, tile_first, tile_last)
+    if edges.WHEN != "none":
+        if True if edges.WHEN == "all" else _is_crossed(keys, own_first, own_last, M, N):
+            if edges.table_ptr is None:
+                scores = _compare(scores, keys, own_first, own_last)
+            else:
+                scores = _add_tables(scores, edges.table_ptr, keys, own_first, own_last)
     return scores

@@ -1,8 +1,8 @@
 """Arithmetic on fp32 tiles, in the forms that are cheapest on both targets."""
 
-import triton
 import triton.language as tl
 
+from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
 NEG_INF = tl.constexpr(float("-inf"))
@@ -10,30 +10,30 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
-@triton.jit
+@helper
 def exp(x: tl.tensor) -> tl.tensor:
     """NVIDIA's `exp` spends three more instructions on denormals; Ascend has no `exp2`."""
     return tl.exp(x) if FOR_ASCEND else tl.exp2(x * LOG2E)
 
 
-@triton.jit
+@helper
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """`maximum` in one instruction: on Ascend, ignoring NaN costs tests and selects."""
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
-@triton.jit
+@helper
 def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """`minimum`, likewise."""
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
-@triton.jit
+@helper
 def clip(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return smaller(larger(x, low), high)
 
 
-@triton.jit
+@helper
 def row_maximum(tile: tl.tensor) -> tl.tensor:
     """The largest value of each row."""
     return tl.reduce(tile, 1, larger)

@@ -5,21 +5,21 @@
 float's bits: in ascendnpu-ir 1.2.0 each reinterpretation takes another whole tile of memory.
 """
 
-import triton
 import triton.language as tl
 
 from ascend_attn.tiles.floats import larger, smaller
+from ascend_attn.tiles.records import helper
 
 P_FORMATS = ("fp8_e4m3", "hif8")
 
 
-@triton.jit
+@helper
 def _drop_a_bit_below(size: tl.tensor, p: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
     """Raise the exponent of `size` by one where `p` is below EDGE, a power of two."""
     return larger(p, smaller(size * 2.0, 1.5 * EDGE))
 
 
-@triton.jit
+@helper
 def round_to_format(p: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The value of FORMAT nearest to each fp32 `p` from 0 to 16, in fp32. `None` keeps `p`.
 

@@ -1,84 +1,105 @@
-"""What the backward kernels share: rebuilding weights, and the statistics that go with each query.
+"""What the backward kernels share: rebuilding the weights, and each query's statistics."""
 
-The statistics are planes of one fp32 buffer, each head padded to STATS_TILE:
+from typing import NamedTuple
 
-- SHIFT is the LSE, in the base of the exponential, and the largest float for a row with no weight.
-- DELTA is `out . d_out - d_lse`, so that a score's gradient is `p * (dp - delta)`.
-- SHARE is one over the sum of the weights that SHIFT gives. It is not 1 where the LSE has lost the
-  row's sum to rounding, as in `finfo.min + log(n)`.
-"""
-
-import triton
 import triton.language as tl
 
 from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.floats import LOG2E, NEG_INF, exp
-from ascend_attn.tiles.packing import first_tile
+from ascend_attn.tiles.memory import store_per_row
+from ascend_attn.tiles.records import helper
+from ascend_attn.tiles.scoring import Scoring, Shaping
+from ascend_attn.tiles.sequences import first_tile
+from ascend_attn.tiles.walk import Task, Tile, Walk
 
 STATS_TILE = tl.constexpr(128)
+PLANES = 3
 SHIFT = tl.constexpr(0)
+"""The LSE in the base of the exponential, or the largest float for a row with no weight."""
 DELTA = tl.constexpr(1)
+"""`out . d_out - d_lse`. A score's gradient is `p * (dp - delta)`."""
 SHARE = tl.constexpr(2)
+"""One over the sum of the weights that SHIFT gives. It is not 1 where a large LSE was rounded."""
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
-@triton.jit
-def stats_of_head(
-    stats_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
-    b: tl.tensor,
-    at: tl.tensor,
-    h: tl.tensor,
-    heads: tl.tensor,
-    length: tl.tensor,
+class Stats(NamedTuple):
+    """An fp32 buffer with three planes, in which each head is padded with zeros to STATS_TILE."""
+
+    tiles: tl.int64
+    """In one plane."""
+    ptr: tl.tensor = None
+
+
+@helper
+def _head_of(stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task, h: tl.tensor) -> tl.tensor:
+    if walk.BY_KEYS:
+        at, heads, length = task.cols_at, walk.batch.heads * walk.group, task.cols
+    else:
+        at, heads, length = task.rows_at, walk.batch.heads, task.rows
+    tile = first_tile(walk.batch, task.b, at, h, heads, length, STATS_TILE)
+    return stats.ptr + (stats.tiles * PLANE + tile) * STATS_TILE
+
+
+@helper
+def row_stats(stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task) -> tl.tensor:
+    """One plane, for a task whose rows are queries."""
+    head = _head_of(stats, PLANE, walk, task, task.h)
+    return tl.load(head + task.row + tl.arange(0, walk.BLOCK_M))
+
+
+@helper
+def column_stats(
+    stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task, tile: Tile
 ) -> tl.tensor:
-    """A pointer to a head's first query in plane 0."""
-    tile = first_tile(spans_ptr, b, at, h, heads, length, STATS_TILE)
-    return stats_ptr + tl.cast(tile, tl.int64) * STATS_TILE
+    """One plane as a row, for a tile whose columns are queries."""
+    head = _head_of(stats, PLANE, walk, task, tile.h)
+    return tl.load(head + tile.col + tl.arange(0, walk.BLOCK_N))[None, :]
 
 
-@triton.jit
-def stats_at(
-    head_ptr: tl.tensor, tiles: tl.tensor, row: tl.tensor, SIZE: tl.constexpr, PLANE: tl.constexpr
-) -> tl.tensor:
-    """Pointers to SIZE queries of a head, in a buffer of `tiles` tiles a plane."""
-    return head_ptr + (tiles * (PLANE * STATS_TILE) + row) + tl.arange(0, SIZE)
+@helper
+def store_stats(
+    stats: Stats, PLANE: tl.constexpr, values: tl.tensor, walk: Walk, task: Task
+) -> None:
+    store_per_row(_head_of(stats, PLANE, walk, task, task.h), values, task.row, task.rows)
 
 
-@triton.jit
-def shift_from_lse(lse: tl.tensor, SCALE_AT: tl.constexpr) -> tl.tensor:
-    """SHIFT. Subtracting an LSE of -inf from an excluded key's score would give NaN."""
-    return tl.where(lse == NEG_INF, _LARGEST, lse * LOG2E if SCALE_AT == "exponent" else lse)
+@helper
+def shift_from_lse(lse: tl.tensor, scoring: Scoring) -> tl.tensor:
+    """Subtracting an LSE of -inf from an excluded key's score would give NaN."""
+    return tl.where(lse == NEG_INF, _LARGEST, lse * LOG2E if scoring.exponent.SCALES else lse)
 
 
-@triton.jit
+@helper
 def rebuild_weights(
-    scores: tl.tensor, shift: tl.tensor, scale: tl.tensor, SCALE_AT: tl.constexpr
+    scores: tl.tensor, shift: tl.tensor, scale: tl.tensor, scoring: Scoring
 ) -> tl.tensor:
     """The softmax's weights, but for SHARE."""
-    if SCALE_AT == "exponent":
+    if scoring.exponent.SCALES:
         weights = tl.exp2(scores * (scale * LOG2E) - shift)
     else:
         weights = exp(scores - shift)
     return weights
 
 
-@triton.jit
-def soft_cap_slope(capped: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """The derivative of `soft_cap`, from its result."""
-    tanh = capped * (1.0 / cap)
-    return 1.0 - tanh * tanh
+@helper
+def through_cap(gradient: tl.tensor, capped: tl.tensor, shaping: Shaping) -> tl.tensor:
+    """A gradient times the derivative of `soft_cap`, which follows from its result."""
+    if shaping.softcap is not None:
+        tanh = capped * (1.0 / shaping.softcap)
+        gradient *= 1.0 - tanh * tanh
+    return gradient
 
 
-@triton.jit
-def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, one: tl.tensor) -> tl.tensor:
+@helper
+def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, unity: tl.tensor) -> tl.tensor:
     """`acc + a @ b`, with `a` narrowed to the dtype of `b`.
 
-    ascendnpu-ir 1.2.0 keeps a plain running sum of dots in L0C, which overflows. A factor that is
-    1 only at run time moves the sum to the vector cores.
+    Huawei's compiler keeps a plain running sum of dots in L0C, which overflows. So on Ascend,
+    `unity` is a factor that is 1 only at run time. It moves the sum to the vector cores.
     """
-    if one is None:
+    if unity is None:
         acc = dot(a.to(b.dtype), b, acc)
     else:
-        acc += dot(a.to(b.dtype), b, None) * one
+        acc += dot(a.to(b.dtype), b, None) * unity
     return acc

@@ -1,117 +1,189 @@
-"""Query tiles that hold several heads, so that the heads of a group share one read of K and V.
+"""Tasks over a KV cache. The heads of a group share one tile of queries and one read of K and V.
 
-Row `t * HEADS + h` of a tile is head h of token t. In ascendnpu-ir 1.2.0, a reshape to or from
-[tokens, heads] on the vector cores idles one of them, so there only the cube's float Q has one.
+Row `t * HEADS + h` of a tile is head h of token t. On Ascend, a tile of several tokens is one run
+of rows in memory, which the launcher arranges. Compiler 1.2.0 lays a 3-D load out wrongly before a
+dot, and a reshape on the vector cores idles one of them.
 """
 
-import triton
+from typing import NamedTuple
+
 import triton.language as tl
 
-from ascend_attn.tiles.memory import load_rows, store_per_row, store_rows
+from ascend_attn.tiles.memory import Rows, load_rows, store_per_row, store_rows
+from ascend_attn.tiles.paging import Paging
+from ascend_attn.tiles.records import helper
+from ascend_attn.tiles.schedule import clamp, visible_tiles
+from ascend_attn.tiles.sequences import OUTER, Batch, find_sequence, pick_block
 
 
-@triton.jit
+class Grouping(NamedTuple):
+    """Which tasks there are. A "head" of `batch` is one split for one block of heads."""
+
+    batch: Batch
+    splits: tl.int32
+    entries: tl.int32
+    """The size of Q's batch axis. A ragged batch has 1."""
+    kv_heads: tl.int32
+    group: tl.int32
+    overhang: tl.int32
+    """How far a request's last query sits past its last key."""
+    left: tl.tensor
+    right: tl.tensor
+    """The sides of the window. `None` is unbounded."""
+    HEADS: tl.constexpr
+    TOKENS: tl.constexpr
+    BLOCK_N: tl.constexpr
+    IN_RUNS: tl.constexpr
+    """Whether Q and the results are [batch, blocks of heads, tokens, HEADS]."""
+
+
+class Group(NamedTuple):
+    """A task: one split of the keys, for TOKENS tokens of as many as HEADS heads of one group."""
+
+    request: tl.tensor
+    b: tl.tensor
+    split: tl.tensor
+    block: tl.tensor
+    """The block of heads."""
+    kv_h: tl.tensor
+    h: tl.tensor
+    heads: tl.tensor
+    """How many heads the group has from `h` on."""
+    token: tl.tensor
+    tokens: tl.tensor
+    """How many tokens the request has from `token` on."""
+    position: tl.tensor
+    """The key at which the first token sits."""
+    origin: tl.tensor
+    tiles: tl.tensor
+    end: tl.tensor
+
+
+@helper
+def _split_tiles(
+    grouping: Grouping, split: tl.tensor, position: tl.tensor, tokens: tl.tensor, keys: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A split's share of `visible_tiles`. With no keys it still has one tile, and reads nothing."""
+    first = None if grouping.left is None else -grouping.left
+    height = tl.minimum(tokens, grouping.TOKENS)
+    origin, tiles, end = visible_tiles(
+        position, height, tl.maximum(keys, 1), first, grouping.right, grouping.BLOCK_N, False
+    )
+    each, spare = tiles // grouping.splits, tiles % grouping.splits
+    origin += (split * each + tl.minimum(split, spare)) * grouping.BLOCK_N
+    tiles = each + (split < spare).to(tl.int32)
+    idle = (tiles == 0) | (keys == 0)
+    return tl.where(idle, 0, origin), tl.where(idle, 1, tiles), tl.where(idle, 0, end)
+
+
+@helper
+def pick_group(grouping: Grouping, paging: Paging, slot: tl.tensor, count: tl.tensor) -> Group:
+    request, part, row = pick_block(grouping.batch, slot, count, grouping.TOKENS)
+    per_group = tl.cdiv(grouping.group, grouping.HEADS)
+    blocks = grouping.kv_heads * per_group
+    split, block = part // blocks, part % blocks
+    kv_h, member = block // per_group, block % per_group * grouping.HEADS
+    b, token = request, row
+    start, length = find_sequence(grouping.batch, request, grouping.batch.length, OUTER)
+    if grouping.batch.spans_ptr is not None:
+        b, token = 0, start + row
+    keys = paging.capacity
+    if paging.lengths_ptr is not None:
+        keys = clamp(tl.load(paging.lengths_ptr + request), 0, keys).to(tl.int32)
+    tokens = length - row
+    position = keys - tokens + grouping.overhang
+    origin, tiles, end = _split_tiles(grouping, split, position, tokens, keys)
+    h, heads = kv_h * grouping.group + member, grouping.group - member
+    return Group(
+        request, b, split, block, kv_h, h, heads, token, tokens, position, origin, tiles, end
+    )
+
+
+@helper
+def _run(grouping: Grouping, task: Group, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """With IN_RUNS, the task's first row and its number of rows."""
+    blocks = grouping.batch.heads // grouping.splits
+    first = (tl.cast(entry, tl.int64) * blocks + task.block) * grouping.batch.length + task.token
+    return first * grouping.HEADS, tl.minimum(task.tokens, grouping.TOKENS) * grouping.HEADS
+
+
+@helper
 def _locate(
-    ptr: tl.tensor,
-    stride_h: tl.tensor,
-    stride_s: tl.tensor,
-    heads: tl.tensor,
-    tokens: tl.tensor,
-    HEADS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    UNIT: tl.constexpr,
+    x: Rows, offset: tl.tensor, grouping: Grouping, task: Group
 ) -> tuple[tl.tensor, tl.tensor]:
-    t = tl.arange(0, TOKENS)[:, None, None]
-    h = tl.arange(0, HEADS)[None, :, None]
-    cols = tl.arange(0, COLS)[None, None, :]
-    valid = (h < heads) & (t < tokens)
-    if WIDTH < COLS:
-        valid = valid & (cols < WIDTH)
-    return ptr + h * (stride_h * UNIT) + t * (stride_s * UNIT) + cols, valid
+    t = tl.arange(0, grouping.TOKENS)[:, None, None]
+    h = tl.arange(0, grouping.HEADS)[None, :, None]
+    cols = tl.arange(0, x.COLS)[None, None, :]
+    valid = (h < task.heads) & (t < task.tokens)
+    if x.WIDTH < x.COLS:
+        valid = valid & (cols < x.WIDTH)
+    return x.ptr + offset * x.UNIT + h * (x.h * x.UNIT) + t * (x.s * x.UNIT) + cols, valid
 
 
-@triton.jit
-def load_group(
-    ptr: tl.tensor,
-    offset: tl.tensor,
-    stride_h: tl.tensor,
-    stride_s: tl.tensor,
-    heads: tl.tensor,
-    tokens: tl.tensor,
-    HEADS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> tl.tensor:
-    """The tile at `offset`, of which `heads` and `tokens` exist; the rest is zero."""
-    if TOKENS == 1:
-        tile = load_rows(ptr, offset, 0, 0, 1, 0, stride_h, heads, HEADS, COLS, WIDTH, UNIT)
-    else:
-        ptrs, valid = _locate(
-            ptr + offset * UNIT, stride_h, stride_s, heads, tokens, HEADS, TOKENS, COLS, WIDTH, UNIT
+@helper
+def load_group(x: Rows, grouping: Grouping, task: Group) -> tl.tensor:
+    """The task's tile of a tensor that is shaped like Q. Rows that do not exist are zero."""
+    ROWS: tl.constexpr = grouping.HEADS * grouping.TOKENS
+    offset = task.b * x.b + task.h * x.h + task.token * x.s
+    if grouping.IN_RUNS:
+        first, count = _run(grouping, task, task.b)
+        tile = load_rows(
+            Rows(1, 0, 1, x.WIDTH, x.COLS, x.WIDTH, ptr=x.ptr), first, 0, 0, count, ROWS
         )
-        tile = tl.reshape(tl.load(ptrs, valid, 0.0), (HEADS * TOKENS, COLS))
+    elif grouping.TOKENS == 1:
+        tile = load_rows(
+            Rows(1, 0, x.h, x.WIDTH, x.COLS, x.UNIT, ptr=x.ptr), offset, 0, 0, task.heads, ROWS
+        )
+    else:
+        ptrs, valid = _locate(x, offset, grouping, task)
+        tile = tl.reshape(tl.load(ptrs, valid, 0.0), (ROWS, x.COLS))
     return tile
 
 
-@triton.jit
-def store_run(
-    out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    index: tl.tensor,
-    count: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Store a tile's first `count` rows from row `index` of dense results."""
-    store_rows(out_ptr, out, index, 0, 0, 1, 0, 1, count, WIDTH, WIDTH)
-    store_per_row(lse_ptr + index, lse, 0, 0, count)
-
-
-@triton.jit
+@helper
 def store_group(
-    out_ptr: tl.tensor,
+    out: Rows,
     lse_ptr: tl.tensor,
-    out: tl.tensor,
+    result: tl.tensor,
     lse: tl.tensor,
-    index: tl.tensor,
-    all_heads: tl.tensor,
-    heads: tl.tensor,
-    tokens: tl.tensor,
-    TOKENS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    grouping: Grouping,
+    task: Group,
 ) -> None:
-    """Store the `heads` and `tokens` that exist, from row `index` of dense [tokens, all_heads]."""
-    HEADS: tl.constexpr = out.shape[0] // TOKENS
-    COLS: tl.constexpr = out.shape[1]
-    step = all_heads.to(tl.int64)
-    corner = out_ptr + index * WIDTH
-    ptrs, valid = _locate(corner, 1, step, heads, tokens, HEADS, TOKENS, COLS, WIDTH, WIDTH)
-    tl.store(ptrs, tl.reshape(out.to(out_ptr.dtype.element_ty), (TOKENS, HEADS, COLS)), valid)
-    ptrs, valid = _locate(lse_ptr + index, 1, step, heads, tokens, HEADS, TOKENS, 1, 1, 1)
-    tl.store(ptrs, tl.reshape(lse, (TOKENS, HEADS, 1)), valid)
+    """Store into dense results of [splits, batch, tokens, heads] rows, unless they are IN_RUNS."""
+    entry = tl.cast(task.split, tl.int64) * grouping.entries + task.b
+    heads = tl.cast(grouping.kv_heads * grouping.group, tl.int64)
+    first, count = (entry * grouping.batch.length + task.token) * heads + task.h, task.heads
+    if grouping.IN_RUNS:
+        first, count = _run(grouping, task, entry)
+    if grouping.IN_RUNS or grouping.TOKENS == 1:
+        store_rows(
+            Rows(1, 0, 1, out.WIDTH, out.COLS, out.WIDTH, ptr=out.ptr), result, first, 0, 0, count
+        )
+        store_per_row(lse_ptr + first, lse, 0, count)
+    else:
+        ptrs, valid = _locate(
+            Rows(0, 1, heads, out.WIDTH, out.COLS, out.WIDTH, ptr=out.ptr), first, grouping, task
+        )
+        tl.store(ptrs, tl.reshape(result.to(out.ptr.dtype.element_ty), ptrs.shape), valid)
+        ptrs, valid = _locate(Rows(0, 1, heads, 1, 1, 1, ptr=lse_ptr), first, grouping, task)
+        tl.store(ptrs, tl.reshape(lse, ptrs.shape), valid)
 
 
-@triton.jit
-def name_rows(ROWS: tl.constexpr, HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's head, and its token less its own number. In fp32, which Ascend compares fast."""
-    rows = tl.arange(0, ROWS).to(tl.float32)
-    tokens = tl.floor(rows * (1.0 / HEADS))
-    return rows - tokens * HEADS, tokens - rows
+@helper
+def name_rows(grouping: Grouping) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's head, and its token less its own number. Ascend compares fp32 fast."""
+    rows = tl.arange(0, grouping.HEADS * grouping.TOKENS).to(tl.float32)
+    tokens = tl.floor(rows * (1.0 / grouping.HEADS))
+    return rows - tokens * grouping.HEADS, tokens - rows
 
 
-@triton.jit
-def load_per_head(
-    ptr: tl.tensor, heads: tl.tensor, row_heads: tl.tensor, HEADS: tl.constexpr
-) -> tl.tensor:
-    """Each row's value, from one value a head."""
-    h = tl.arange(0, 8 if HEADS < 8 else HEADS)
-    values = tl.load(ptr + h, h < heads, 0.0)
-    if row_heads.shape[0] > HEADS:
+@helper
+def load_per_head(ptr: tl.tensor, grouping: Grouping, task: Group) -> tl.tensor:
+    """Each row's value, from a vector with one value per head."""
+    h = tl.arange(0, 8 if grouping.HEADS < 8 else grouping.HEADS)
+    values = tl.load(ptr + task.h + h, h < task.heads, 0.0)
+    if grouping.TOKENS > 1:
+        row_heads, _ = name_rows(grouping)
         is_own = row_heads[:, None] == h.to(tl.float32)[None, :]
         values = tl.sum(tl.where(is_own, values[None, :], 0.0), 1)
     return values

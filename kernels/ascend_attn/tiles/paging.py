@@ -2,72 +2,121 @@
 
 NVIDIA gathers a whole tile, with an address for each key. On Ascend a gather is a scalar loop, and
 joining pages of K costs a vector core and the pipelining. So there a tile is cut into pieces that
-each lie in one page, every piece loads as a block and has its own dot, and the scores are joined.
+each lie in one page. Each piece loads as a block and has its own dot, and the scores are joined.
 """
 
-import triton
+from typing import NamedTuple
+
 import triton.language as tl
 
+from ascend_attn.tiles.memory import Rows, load_rows
+from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.schedule import clamp
 from ascend_attn.tiles.vendor import ascend
 
 
-@triton.jit
-def find_keys(
-    table_ptr: tl.tensor,
+class Paging(NamedTuple):
+    """How a cache is divided, and which of its keys each request has."""
+
+    pages: tl.int32
+    capacity: tl.int32
+    """The most keys that a request can have."""
+    table_b: tl.int64
+    PAGE: tl.constexpr
+    PIECE: tl.constexpr
+    """How many keys are loaded at a time."""
+    table_ptr: tl.tensor = None
+    """Without a table, each request has one page of its own."""
+    lengths_ptr: tl.tensor = None
+    """Without lengths, each request fills its capacity."""
+
+
+class Scales(NamedTuple):
+    """The scales of an int8 cache."""
+
+    b: tl.int64
+    h: tl.int64
+    s: tl.int64
+    KIND: tl.constexpr
+    """Per "channel" or per "token". `None` for a float cache."""
+    ptr: tl.tensor = None
+
+
+class Piece(NamedTuple):
+    """Key i of a piece is at `row + i` of `page`, and it is read if `i < count`.
+
+    The fields are scalars if the piece lies in one page, and otherwise have a value for each key.
+    """
+
+    page: tl.tensor
+    row: tl.tensor
+    count: tl.tensor
+
+
+@helper
+def find_piece(
+    paging: Paging,
     request: tl.tensor,
-    pages: tl.tensor,
     col: tl.tensor,
     low: tl.tensor,
     end: tl.tensor,
     lanes: tl.tensor,
-    PAGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """(page, row, count): key `col + i` is at `row + i` of `page`, and is read if `i < count`.
+) -> Piece:
+    """The piece from key `col`. `lanes` counts its keys, as a column or as a vector.
 
-    `lanes` holds each i. The results are scalars if the keys lie in one page, or else like it.
-    Keys in a page that does not exist, that ends before `low` or from `end` on are not read, and
-    their page is still one of the cache's. Without a table, each request has one page of its own.
+    Keys from `end` on are not read. Nor are those of a page that does not exist or that ends before
+    `low`. Their page is still one of the cache's.
     """
-    KEYS: tl.constexpr = lanes.shape[0]
-    count = clamp(end - col, 0, KEYS)
-    if table_ptr is None:
+    count = clamp(end - col, 0, paging.PIECE)
+    if paging.table_ptr is None:
         page, row = request, col
     else:
-        key = col if PAGE // KEYS * KEYS == PAGE else col + lanes
-        index = clamp(key, 0, end - 1) // PAGE
-        page = tl.load(table_ptr + index)
-        row = col - key // PAGE * PAGE
-        exists = (page >= 0) & (page < pages)
+        key = col if paging.PAGE // paging.PIECE * paging.PIECE == paging.PAGE else col + lanes
+        index = clamp(key, 0, end - 1) // paging.PAGE
+        page = tl.load(paging.table_ptr + request * paging.table_b + index)
+        row = col - key // paging.PAGE * paging.PAGE
+        exists = (page >= 0) & (page < paging.pages)
         if low is not None:
-            exists = exists & (index * PAGE + PAGE > low)
+            exists = exists & (index * paging.PAGE + paging.PAGE > low)
         count = tl.where(exists, count, 0)
-        page = clamp(page, 0, pages - 1).to(tl.int32)
-    return page, row, count
+        page = clamp(page, 0, paging.pages - 1).to(tl.int32)
+    return Piece(page, row, count)
 
 
-@triton.jit
-def load_scales(
-    corner: tl.tensor,
-    stride: tl.tensor,
-    count: tl.tensor,
-    KEYS: tl.constexpr,
-    AS_BLOCK: tl.constexpr,
+@helper
+def load_piece(cache: Rows, piece: Piece, h: tl.tensor, paging: Paging) -> tl.tensor:
+    return load_rows(cache, piece.page, h, piece.row, piece.row + piece.count, paging.PIECE)
+
+
+@helper
+def token_scales(
+    scales: Scales, piece: Piece, h: tl.tensor, KEYS: tl.constexpr, AS_BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The scales of the keys that `find_keys` found, as a row, with 0 for those not read."""
+    """The scales of a piece's keys as a row, with 0 for those that are not read."""
+    corner = scales.ptr + (piece.page * scales.b + h * scales.h + piece.row * scales.s)
     lanes = tl.arange(0, KEYS)
     if AS_BLOCK:
-        # In ascendnpu-ir 1.2.0 a strided row costs a vector core, and a strided vector overflows
-        # the unified buffer. The first column of a block of 32-byte rows does neither.
+        # In compiler 1.2.0 a strided row costs a vector core, and a strided vector overflows the
+        # unified buffer. The first column of a block of 32-byte rows does neither.
         cols = tl.arange(0, 8)[None, :]
-        valid = (lanes[:, None] < count) & (cols < 1)
-        scales = tl.sum(tl.load(corner + lanes[:, None] * stride + cols, valid, 0.0), 1)
+        valid = (lanes[:, None] < piece.count) & (cols < 1)
+        found = tl.sum(tl.load(corner + lanes[:, None] * scales.s + cols, valid, 0.0), 1)
     else:
-        scales = tl.load(corner + lanes * stride, lanes < count, 0.0)
-    return scales[None, :]
+        found = tl.load(corner + lanes * scales.s, lanes < piece.count, 0.0)
+    return found[None, :]
 
 
-@triton.jit
+@helper
+def channel_scales(
+    scales: Scales, h: tl.tensor, heads: tl.tensor, cache: Rows, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The scales of ROWS heads from `h` on, with a row for each head."""
+    return load_rows(
+        Rows(0, 0, scales.h, cache.WIDTH, cache.COLS, 1, ptr=scales.ptr), 0, 0, h, heads, ROWS
+    )
+
+
+@helper
 def put_columns(tile: tl.tensor, piece: tl.tensor, START: tl.constexpr) -> tl.tensor:
     """A tile or a vector with `piece` in its columns from START."""
     if piece.shape[-1] == tile.shape[-1]:
@@ -79,31 +128,9 @@ def put_columns(tile: tl.tensor, piece: tl.tensor, START: tl.constexpr) -> tl.te
     return tile
 
 
-@triton.jit
+@helper
 def take_columns(tile: tl.tensor, START: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
     """COLS columns of `tile` from START."""
     if tile.shape[1] > COLS:
         tile = ascend.extract_slice(tile, [0, START], [tile.shape[0], COLS], [1, 1])
     return tile
-
-
-@triton.jit
-def split_tiles(
-    origin: tl.tensor,
-    tiles: tl.tensor,
-    end: tl.tensor,
-    len_k: tl.tensor,
-    split: tl.tensor,
-    splits: tl.tensor,
-    BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The share of `visible_tiles`'s result that falls to `split`.
-
-    A share with no keys still has one tile, of which nothing is read.
-    """
-    each, spare = tiles // splits, tiles % splits
-    skipped = split * each + tl.minimum(split, spare)
-    tiles = each + (split < spare).to(tl.int32)
-    idle = (tiles == 0) | (len_k == 0)
-    origin = tl.where(idle, 0, origin + skipped * BLOCK_N)
-    return origin, tl.where(idle, 1, tiles), tl.where(idle, 0, end)

@@ -5,18 +5,18 @@ the sum of those measured terms. Both keep the reduced axis, with size 1. They r
 by broadcasting, or through `owners`: the row of each value, where a tile is rows end to end.
 """
 
-import triton
 import triton.language as tl
 
 from ascend_attn.tiles.floats import LOWEST, NEG_INF, exp, larger, smaller
+from ascend_attn.tiles.nvidia import pick
 from ascend_attn.tiles.quantize import TINY
-from ascend_attn.tiles.vendor import recent
+from ascend_attn.tiles.records import helper
 
 _HUGE = tl.constexpr(1e30)  # From TINY up to this, 1 / top is a normal float.
 _GAIN = tl.constexpr(2.0**32)
 
 
-@triton.jit
+@helper
 def _locate(
     ptr: tl.tensor,
     row: tl.tensor,
@@ -39,7 +39,7 @@ def _locate(
     return ptrs, valid
 
 
-@triton.jit
+@helper
 def load_values(
     ptr: tl.tensor,
     row: tl.tensor,
@@ -61,7 +61,7 @@ def load_values(
     return tl.reshape(tile, (ROWS, COLS)) if FLAT else tile
 
 
-@triton.jit
+@helper
 def store_values(
     ptr: tl.tensor,
     tile: tl.tensor,
@@ -80,47 +80,18 @@ def store_values(
     tl.store(ptrs, tile.to(ptr.dtype.element_ty), valid)
 
 
-@triton.jit
-def _pick(source: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """The elements of `source` at `index`, counting through its rows."""
-    flat = recent.gather(tl.reshape(source, (source.numel,)), tl.reshape(index, (index.numel,)), 0)
-    return tl.reshape(flat, index.shape)
-
-
-@triton.jit
-def as_columns(
-    run: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, KIND: tl.constexpr
-) -> tl.tensor:
-    """Rows that lie end to end, as the padded columns of an fp32 tile."""
-    down = tl.arange(0, run.numel // ROWS)[:, None]
-    columns = _pick(run, tl.arange(0, ROWS)[None, :] * width + down)
-    return tl.where(down < width, columns.to(tl.float32), NEG_INF if KIND == "softmax" else 0.0)
-
-
-@triton.jit
-def owners_of(width: tl.tensor, SIZE: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.arange(0, SIZE) // width, ROWS - 1)[None, :]
-
-
-@triton.jit
-def as_run(columns: tl.tensor, width: tl.tensor, owners: tl.tensor) -> tl.tensor:
-    """Undo `as_columns`."""
-    down = tl.minimum(tl.arange(0, columns.numel)[None, :] - owners * width, columns.shape[0] - 1)
-    return _pick(columns, down * columns.shape[1] + owners)
-
-
-@triton.jit
+@helper
 def spread(per_row: tl.tensor, owners: tl.tensor) -> tl.tensor:
-    return per_row if owners is None else _pick(per_row, owners)
+    return per_row if owners is None else pick(per_row, owners)
 
 
-@triton.jit
+@helper
 def no_values(ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A top below any other, and a total of nothing."""
     return tl.full([ROWS, COLS], LOWEST, tl.float32), tl.full([ROWS, COLS], 0.0, tl.float32)
 
 
-@triton.jit
+@helper
 def top_of(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     """Always finite for finite or -inf values, and positive unless KIND is "softmax"."""
     if KIND == "sum":
@@ -134,7 +105,7 @@ def top_of(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     return top
 
 
-@triton.jit
+@helper
 def terms_of(
     x: tl.tensor, top: tl.tensor, KIND: tl.constexpr, owners: tl.tensor = None
 ) -> tl.tensor:
@@ -146,12 +117,12 @@ def terms_of(
     return x
 
 
-@triton.jit
+@helper
 def total_of(terms: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     return tl.sum(terms * terms if KIND == "l2" else terms, AXIS, keep_dims=True)
 
 
-@triton.jit
+@helper
 def rebase(total: tl.tensor, top: tl.tensor, new_top: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """A total that was measured against `top`, as measured against a larger one."""
     if KIND == "softmax":
@@ -162,7 +133,7 @@ def rebase(total: tl.tensor, top: tl.tensor, new_top: tl.tensor, KIND: tl.conste
     return total
 
 
-@triton.jit
+@helper
 def add_tile(
     x: tl.tensor, top: tl.tensor, total: tl.tensor, KIND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -172,7 +143,7 @@ def add_tile(
     return new_top, rebase(total, top, new_top, KIND) + added
 
 
-@triton.jit
+@helper
 def divide(
     terms: tl.tensor, total: tl.tensor, KIND: tl.constexpr, owners: tl.tensor = None
 ) -> tl.tensor:
@@ -185,7 +156,7 @@ def divide(
     return terms * spread(tl.where(size == 0, 0.0, 1.0 / size), owners)
 
 
-@triton.jit
+@helper
 def normalize(x: tl.tensor, AXIS: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     """All the steps, on whole rows."""
     terms = terms_of(x, top_of(x, AXIS, KIND), KIND)

@@ -1,0 +1,56 @@
+"""Everything that differs between targets. Each device decides it once, for all launchers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """How a target's kernels are built."""
+
+    on_cube: bool
+    """Whether dots run on a cube core, apart from the vector cores, as on Ascend.
+
+    Then no masked tile may feed a dot, edges come from a table, running sums stay on the vector
+    cores, and a paged tile is cut into pieces that each lie in one page.
+    """
+    scales_in_exponent: bool
+    """Whether there is a base-2 exponential, whose multiply-add can apply the scale for free."""
+    widens_accesses: bool
+    """Whether loads and stores become wider when the compiler knows that they are aligned."""
+    transposes_int8: bool
+    """Whether an int8 dot needs its second operand stored transposed."""
+    narrowest_tile: int | None
+    """Tiles have a power-of-two width of at least this. With `None`, any width will do."""
+    to_float: str
+    to_int: str
+    """The methods of `tiles.convert`."""
+    descriptors: bool = False
+    """Whether tiles can be loaded through tensor descriptors (Hopper's TMA)."""
+    assembly: bool = False
+    """Whether kernels may hold NVIDIA's assembly, which no interpreter can run."""
+    gathers: bool = False
+    """Whether picking from a tile by index is fast."""
+    options: tuple[tuple[str, Any], ...] = ()
+    """Keywords for Triton's compiler, where a config does not give them."""
+
+    def tile_width(self, width: int) -> int:
+        if self.narrowest_tile is None:
+            return width
+        return max(int(triton.next_power_of_2(width)), self.narrowest_tile)
+
+    def alignment(self, most: int, *sizes: int) -> int:
+        """The power of two, up to `most`, that is promised to divide all of `sizes`."""
+        return math.gcd(most, *sizes) if self.widens_accesses else 1
+
+    def with_handovers(self, options: dict[str, Any], handovers: int) -> dict[str, Any]:
+        """The options for a loop that hands over so many tiles in a row between cores.
+
+        Huawei's compiler counts them all on one flag, for as many trips as the pipeline is deep.
+        A flag counts only to 15.
+        """
+        depth = (dict(self.options) | options).get("set_workspace_multibuffer", 1)
+        return options | {"set_workspace_multibuffer": 2} if depth * handovers > 15 else options

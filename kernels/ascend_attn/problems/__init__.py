@@ -1,0 +1,1 @@
+"""Checking calls. Nothing here launches a kernel, and sizes may be symbolic."""

@@ -1,0 +1,61 @@
+"""Checking flash attention's calls, forward and backward."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_attn.problems.attention import Problem, check_attention, check_score_options
+from ascend_attn.problems.checks import LARGEST_DIM, check_like, check_p_format, check_shape
+from ascend_attn.problems.options import Inputs, Options
+
+SEED_WORDS = 4
+
+
+def _check_dropout(dropout_p: float, seed: Tensor | None, device: torch.device) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}; accepted: 0 to 1")
+    if (seed is None) != (dropout_p == 0):
+        raise ValueError(
+            f"dropout_p is {dropout_p} and seed is {'None' if seed is None else 'given'}; "
+            "a seed goes with a positive dropout_p, and only with that"
+        )
+    if seed is not None:
+        check_like("seed", seed, device, torch.int32)
+        if tuple(seed.shape) != (SEED_WORDS,):
+            raise ValueError(f"seed has shape {tuple(seed.shape)}; accepted: ({SEED_WORDS},)")
+
+
+def check_flash(x: Inputs, options: Options) -> Problem:
+    problem = check_attention(x, options, LARGEST_DIM)
+    check_score_options(problem, x.alibi_slopes, x.sinks)
+    _check_dropout(options.dropout_p, x.seed, problem.keys.device)
+    check_p_format(options.p_format)
+    return problem
+
+
+def check_backward(x: Inputs, options: Options) -> Problem:
+    problem = check_flash(x, options)
+    out, lse = problem.empty_outputs(x.q.new_empty(0, device="meta"))
+    for name, like in {"d_out": out, "d_lse": lse, "out": out, "lse": lse}.items():
+        if (tensor := getattr(x, name)) is not None:
+            check_like(name, tensor, problem.keys.device, like.dtype)
+            check_shape(name, tensor, "as the forward pass returns it", *like.shape)
+    if options.mask_gradient and (x.attn_mask is None or not x.attn_mask.is_floating_point()):
+        raise ValueError("mask_gradient is True; that needs a float attn_mask")
+    return problem
+
+
+class Gradients(NamedTuple):
+    """One that is not asked for has no elements."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    attn_mask: Tensor
+    sinks: Tensor
+
+    @classmethod
+    def empty(cls, x: Inputs, of_mask: bool = False) -> "Gradients":
+        wanted = x.q, x.k, x.v, x.attn_mask if of_mask else None, x.sinks
+        return cls(*(x.q.new_empty(0) if t is None else t.new_empty(t.shape) for t in wanted))

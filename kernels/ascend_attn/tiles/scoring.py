@@ -1,0 +1,155 @@
+"""From a tile's dot products to its scores: scale, softcap, ALiBi, the caller's mask and edges."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ascend_attn.tiles.edges import Edges, mask_edges
+from ascend_attn.tiles.floats import clip, exp
+from ascend_attn.tiles.nvidia import load_direct
+from ascend_attn.tiles.records import helper
+from ascend_attn.tiles.softmax import Exponent
+from ascend_attn.tiles.walk import Task, Tile, Walk
+
+_HUGE = tl.constexpr(1e38)
+
+
+class Shaping(NamedTuple):
+    """What every attention kernel does to its products, whatever holds its keys."""
+
+    scale: tl.float32
+    softcap: tl.tensor
+    slopes_b: tl.int32
+    """The batch stride of the ALiBi slopes."""
+    PRECISE_CAP: tl.constexpr
+    slopes_ptr: tl.tensor = None
+
+
+class Mask(NamedTuple):
+    """The caller's mask."""
+
+    b: tl.int64
+    h: tl.int64
+    s: tl.int64
+    KIND: tl.constexpr
+    """What it holds.
+
+    - "dense" is a value per score, and a bool arrives as int8. "transposed" is that, for a tile
+      whose rows are keys.
+    - "columns" and "rows" are an fp32 bias per column or row, padded to whole tiles.
+    - "direct" is "columns" on NVIDIA, when the dot can start from the bias.
+    """
+    ptr: tl.tensor = None
+
+
+class Scoring(NamedTuple):
+    shaping: Shaping
+    mask: Mask
+    edges: Edges
+    exponent: Exponent
+
+
+@helper
+def soft_cap(x: tl.tensor, shaping: Shaping) -> tl.tensor:
+    """`cap * tanh(x / cap)`, if there is a cap.
+
+    One exponential gives an absolute error of 1e-7 * cap, which 16-bit inputs hide at any usual
+    cap. PRECISE_CAP bounds the relative error instead.
+    """
+    if shaping.softcap is not None:
+        cap = shaping.softcap
+        if shaping.PRECISE_CAP:
+            # Lambert's continued fraction gives tanh(x / 2), cut where fp32 tanh reaches 1.
+            half = clip(x * (0.5 / cap), -4.6, 4.6)
+            z = half * half
+            above = (((z + 990.0) * z + 135135.0) * z + 4729725.0) * z + 34459425.0
+            below = (((45.0 * z + 13860.0) * z + 945945.0) * z + 16216200.0) * z + 34459425.0
+            t = half * above / below
+            x = (2.0 * cap) * t / (t * t + 1.0)
+        else:
+            x = cap - (2.0 * cap) / (exp(x * (2.0 / cap)) + 1.0)
+    return x
+
+
+@helper
+def add_alibi(scores: tl.tensor, slope: tl.tensor, ahead: tl.tensor) -> tl.tensor:
+    """Add `-slope * |position - key|`, where row 0's position is `ahead` of column 0."""
+    rows = tl.arange(0, scores.shape[0]).to(tl.float32)
+    cols = tl.arange(0, scores.shape[1]).to(tl.float32)
+    return scores - slope * tl.abs(rows[:, None] - cols[None, :] + ahead.to(tl.float32))
+
+
+@helper
+def as_bias(values: tl.tensor) -> tl.tensor:
+    """A mask's values in fp32. Of a bool, 1 becomes 0 and 0 overflows to -inf, with no select."""
+    bias = values.to(tl.float32)
+    if values.dtype == tl.int8:
+        bias = (bias * _HUGE - _HUGE) * _HUGE
+    return bias
+
+
+@helper
+def _load_dense(
+    ptr: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    valid = (rows < height - row) & (cols < width - col)
+    return as_bias(tl.load(ptr + (row * stride + col) + rows * stride + cols, valid, other=0))
+
+
+@helper
+def _load_bias(mask: Mask, walk: Walk, task: Task, tile: Tile) -> tl.tensor:
+    M: tl.constexpr = walk.BLOCK_M
+    N: tl.constexpr = walk.BLOCK_N
+    head = task.b * mask.b + tile.h * mask.h
+    if mask.KIND == "direct":
+        bias = load_direct(mask.ptr + (head + tile.col), N)[None, :]
+    elif mask.KIND == "columns":
+        # `head` is a multiple of N. Saying so lets NVIDIA load values in pairs.
+        bias = tl.load(mask.ptr + (head // N * N + tile.col) + tl.arange(0, N))[None, :]
+    elif mask.KIND == "rows":
+        bias = tl.load(mask.ptr + (head + task.row) + tl.arange(0, M))[:, None]
+    elif mask.KIND == "dense":
+        bias = _load_dense(mask.ptr + head, mask.s, task.row, tile.col, task.rows, task.cols, M, N)
+    else:
+        bias = _load_dense(mask.ptr + head, mask.s, tile.col, task.row, task.cols, task.rows, N, M)
+        bias = tl.trans(bias)
+    return bias
+
+
+@helper
+def scale_and_cap(products: tl.tensor, scoring: Scoring) -> tl.tensor:
+    """The scores before any bias.
+
+    On Ascend the scale always comes first. Compiler 1.2.0 would take a row that is added straight
+    to `dot(a, trans(b))` as the cube's bias, and then lose the transpose.
+    """
+    if not scoring.exponent.SCALES:
+        products *= scoring.shaping.scale
+    return soft_cap(products, scoring.shaping)
+
+
+@helper
+def add_biases(
+    scores: tl.tensor, scoring: Scoring, walk: Walk, task: Task, tile: Tile
+) -> tl.tensor:
+    """Add ALiBi and the caller's mask, and make the scores that do not count -inf."""
+    ahead = task.diagonal - tile.col
+    if scoring.shaping.slopes_ptr is not None:
+        slope = tl.load(scoring.shaping.slopes_ptr + task.b * scoring.shaping.slopes_b + tile.h)
+        scores = add_alibi(scores, slope, walk.position + ahead)
+    if scoring.mask.ptr is not None:
+        scores += _load_bias(scoring.mask, walk, task, tile)
+    return mask_edges(scores, scoring.edges, ahead, tile.count, walk.first, walk.last)
+
+
+@helper
+def score(products: tl.tensor, scoring: Scoring, walk: Walk, task: Task, tile: Tile) -> tl.tensor:
+    return add_biases(scale_and_cap(products, scoring), scoring, walk, task, tile)

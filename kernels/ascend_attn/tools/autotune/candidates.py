@@ -1,0 +1,92 @@
+"""The configs worth trying."""
+
+import itertools
+
+from ascend_attn.config.shapes import DTYPES, Config, ShapeClass
+from ascend_attn.config.store import OPS_WITH_FLAGS
+from ascend_attn.tools.workloads.base import Floor
+
+_L0C_BYTES = 128 * 1024
+_UB_BYTES = 192 * 1024
+_ASCEND_OPTIONS: tuple[tuple[tuple[str, int | bool], ...], ...] = (
+    (("tile_mix_vector_loop", 4),),
+    (("tile_mix_vector_loop", 1),),
+    (("set_workspace_multibuffer", 2),),
+    (("tile_mix_cube_loop", 4),),
+    (("limit_auto_multi_buffer_only_for_local_buffer", False),),
+    (("multibuffer", False),),
+)
+_SHARED_BYTES = 227 * 1024
+_REGISTERS = 65536
+_OTHER_REGISTERS = range(56, 81)  # A thread spills with fewer, and seldom asks for more.
+
+
+def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[Config]]:
+    """Tiles that may fit, grouped by area, the largest first."""
+    tunable = shape.tunable
+    tiles = list(itertools.product(tunable.block_m, tunable.block_n))
+    tiles = [(m, n) for m, n in tiles if m >= floor.block_m and n >= floor.block_n]
+    if has_dot:
+        # The scores must fit L0C and a row of biases the cube's 1 KB table. The accumulator lives
+        # in the unified buffer, where more than half of L0C's size leaves no room for the rest.
+        width, widest = min(shape.head_dim, 512), 128 if shape.length == "short" else 256
+        tiles = [(m, n) for m, n in tiles if m * max(n, 2 * width) * 4 <= _L0C_BYTES]
+        tiles = [
+            (m, n) for m, n in tiles if n <= widest and (m <= 2 * n or m == tunable.block_m[0])
+        ]
+    else:
+        tiles = [
+            (m, n) for m, n in tiles if m * (n or shape.head_dim) * 4 <= _UB_BYTES // 3
+        ] or tiles[:1]
+
+    def area(tile: tuple[int, int]) -> int:
+        return tile[0] * max(tile[1], 1)
+
+    by_area = itertools.groupby(sorted(tiles, key=area, reverse=True), area)
+    return [[Config(m, n) for m, n in group] for _, group in by_area]
+
+
+def ascend_options(config: Config, has_dot: bool, modelled: bool) -> list[Config]:
+    """`config` with other compile options. The model can only see those that change what fits."""
+    if modelled:
+        choices = _ASCEND_OPTIONS[:3] if has_dot else ()
+    else:
+        choices = _ASCEND_OPTIONS if has_dot else _ASCEND_OPTIONS[-1:]
+    return [Config(config.block_m, config.block_n, options=options) for options in choices]
+
+
+def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Config]:
+    """Tiles, warps and stages that stay within the registers and shared memory."""
+    tunable = shape.tunable
+    tiles = itertools.product(tunable.block_m, tunable.block_n)
+    if not has_dot:
+        return [
+            Config(m, n, options=(("num_warps", warps),))
+            for (m, n), warps in itertools.product(tiles, (2, 4, 8, 16))
+            if 8 <= m * (n or shape.head_dim) // (32 * warps) <= 64
+        ]
+
+    size = 1 if shape.op.startswith("int8") else DTYPES[shape.dtype].itemsize
+    width = min(shape.head_dim, 512)
+    has_flags = shape.op in OPS_WITH_FLAGS
+    # Making descriptors takes the host longer than a short call takes the GPU.
+    descriptors = has_flags and descriptors and size < 4 and shape.length != "short"
+    # Accumulators a thread. Exact fp32 dots unroll into scalar code, which is slow to compile.
+    least, most = (16, 40) if size == 4 else (64, 192 if width <= 256 else 288)
+    smallest = 16 if size == 4 else 64 if width <= 128 else 32
+    found = []
+    for (m, n), warps, stages in itertools.product(tiles, (4, 8), (2, 3)):
+        accumulators, shared = m * (n + width) // (32 * warps), (m + 2 * stages * n) * width * size
+        if (
+            min(smallest, tunable.block_m[-1]) <= m <= 128
+            and smallest <= n <= 128
+            and least <= accumulators <= most
+            and shared <= _SHARED_BYTES
+        ):
+            options = (("num_warps", warps), ("num_stages", stages))
+            found.append(Config(m, n, has_flags, descriptors, options))
+            # A limit on registers can make room for as many programs as shared memory holds.
+            limit = _REGISTERS // (_SHARED_BYTES // shared * 32 * warps) // 8 * 8
+            if size < 4 and limit < 256 and limit - accumulators in _OTHER_REGISTERS:
+                found.append(Config(m, n, has_flags, descriptors, (*options, ("maxnreg", limit))))
+    return found

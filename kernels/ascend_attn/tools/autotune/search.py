@@ -1,0 +1,131 @@
+"""The search itself."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ascend_attn import devices
+from ascend_attn.config.shapes import Config
+from ascend_attn.tools import disk_cache, workloads
+from ascend_attn.tools.autotune import candidates, trials
+from ascend_attn.tools.autotune.trials import Offline, Trial
+from ascend_attn.tools.isolation import Outcome, Workers
+from ascend_attn.tools.workloads.base import Workload
+
+Scores = dict[Config, float]
+_ENOUGH_MODELLED = 5
+
+
+class Journal:
+    """The outcomes of an unfinished run, so that the same run can pick up where it stopped."""
+
+    def __init__(self, run: object) -> None:
+        sources = disk_cache.fingerprint("kernels", "tiles", "launchers")
+        self._name = f"tune/{hashlib.sha256(repr((run, sources)).encode()).hexdigest()}.json"
+        self.outcomes: dict[str, list[Any]] = disk_cache.read(self._name) or {}
+
+    def add(self, key: str, outcome: Outcome) -> None:
+        self.outcomes[key] = [outcome.value, outcome.error]
+        disk_cache.write(self._name, self.outcomes)
+
+    def discard(self) -> None:
+        self.outcomes = {}
+        with contextlib.suppress(OSError):
+            (disk_cache.folder() / self._name).unlink()
+
+
+class Search:
+    """Scores configs in seconds: modelled for `offline`, or with `None` measured on the device."""
+
+    def __init__(
+        self,
+        offline: Offline | None,
+        workers: Workers,
+        journal: Journal,
+        show: Callable[[str], None],
+    ) -> None:
+        self._offline, self._workers, self._journal, self._show = offline, workers, journal, show
+
+    def run(self, work: Sequence[Workload]) -> Iterator[tuple[Workload, Scores]]:
+        """Each workload, with the score of every config that passed."""
+        if self._offline is not None:
+            yield from ((workload, self._modelled(workload)) for workload in work)
+            return
+        # Compiling takes longest and may overlap, so all of it comes before any timing.
+        first = [Trial(w, config) for w in work for config in self._first_candidates(w)]
+        self._step(trials.verify, first)
+        for workload in work:
+            yield workload, self._measured(workload)
+
+    def best(self, scores: Scores, others: Sequence[Workload]) -> Config | None:
+        """The fastest config that also passes on `others`, which are checked and not timed."""
+        check = trials.verify if self._offline is None else trials.model
+        for config in sorted(scores, key=scores.__getitem__):
+            if all(self._step(check, [Trial(w, config, self._offline)]) for w in others):
+                return config
+        return None
+
+    def _step(
+        self, function: Callable[[Trial], Any], todo: Iterable[Trial], alone: bool = False
+    ) -> dict[Config, Any]:
+        """Run the trials that the journal lacks, and return the value of each that passed."""
+        keys = {trial: f"{function.__name__} {trial.workload!r} {trial.config}" for trial in todo}
+        new = [trial for trial, key in keys.items() if key not in self._journal.outcomes]
+        one_by_one = ((trial, self._workers.call(function, trial)) for trial in new)
+        finished = one_by_one if alone else self._workers.map(function, new)
+        for count, (trial, outcome) in enumerate(finished, start=1):
+            self._journal.add(keys[trial], outcome)
+            result = "ok" if outcome.value is None else f"{outcome.value[0] * 1e6:.1f} us"
+            said = f"dropped: {' '.join(outcome.error.split())[:160]}" if outcome.error else result
+            step = f"{function.__name__} {count}/{len(new)}"
+            self._show(f"  {step}  {trial.workload}  {trial.config}  {said}")
+        outcomes = {trial.config: self._journal.outcomes[key] for trial, key in keys.items()}
+        return {config: value for config, (value, error) in outcomes.items() if error is None}
+
+    @staticmethod
+    def _has_dot(workload: Workload) -> bool:
+        return workloads.suites()[workload.shape.op].has_dot
+
+    def _ascend_rounds(self, workload: Workload) -> list[list[Config]]:
+        shape, offline = workload.shape, self._offline
+        release = (
+            offline.compiler.release if offline else devices.of(devices.best()).target.compiler
+        )
+        floor = workloads.floor(shape, str(release))
+        return candidates.ascend_rounds(shape, self._has_dot(workload), floor)
+
+    def _first_candidates(self, workload: Workload) -> list[Config]:
+        target, shape = devices.of(devices.best()).target, workload.shape
+        if target.is_ascend:
+            return [config for group in self._ascend_rounds(workload) for config in group]
+        found = candidates.cuda_configs(shape, self._has_dot(workload), target.lowering.descriptors)
+        return found or [shape.tunable.safe_default]
+
+    def _measured(self, workload: Workload) -> Scores:
+        def score(configs: Iterable[Config]) -> Scores:
+            passed = self._step(trials.verify, (Trial(workload, c) for c in configs))
+            timed = self._step(trials.measure, (Trial(workload, c) for c in passed), alone=True)
+            return {config: seconds for config, (seconds, _) in timed.items()}
+
+        scores = score(self._first_candidates(workload))
+        if devices.of(devices.best()).target.is_ascend:
+            for config in sorted(scores, key=scores.__getitem__)[:3]:
+                scores |= score(candidates.ascend_options(config, self._has_dot(workload), False))
+        return scores
+
+    def _modelled(self, workload: Workload) -> Scores:
+        """Go down by area to the first tiles that overlap their work; smaller ones cost more."""
+        scores: Scores = {}
+
+        def any_overlaps(configs: Iterable[Config]) -> bool:
+            found = self._step(trials.model, (Trial(workload, c, self._offline) for c in configs))
+            scores.update({config: seconds for config, (seconds, _) in found.items()})
+            return any(overlapped for _, overlapped in found.values())
+
+        has_dot = self._has_dot(workload)
+        for tiles in self._ascend_rounds(workload):
+            others = (c for tile in tiles for c in candidates.ascend_options(tile, has_dot, True))
+            if any_overlaps(tiles) or any_overlaps(others) or len(scores) >= _ENOUGH_MODELLED:
+                break
+        return scores

@@ -1,0 +1,96 @@
+"""Judging one config on one workload. These run in worker processes."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ascend_attn import devices, testing
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config
+from ascend_attn.config.store import Entry
+from ascend_attn.launchers.plan import NoConfigError
+from ascend_attn.tools import workloads
+from ascend_attn.tools.isolation import Refusal
+from ascend_attn.tools.timing import median_seconds
+from ascend_attn.tools.toolchain import check, cost
+from ascend_attn.tools.toolchain.compiler import compile_source
+from ascend_attn.tools.toolchain.install import Compiler
+from ascend_attn.tools.toolchain.parts import PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads.base import Workload
+
+
+class Score(NamedTuple):
+    seconds: float
+    overlapped: bool = True
+    """Whether, by the compiler's output, all units of a core work at the same time."""
+
+
+class Offline(NamedTuple):
+    """An Ascend part and a compiler, on a machine that need not have the part."""
+
+    part: str
+    compiler: Compiler
+
+
+class Trial(NamedTuple):
+    workload: Workload
+    config: Config
+    offline: Offline | None = None
+    """What to model, or `None` to use this machine's device."""
+
+    def table(self) -> lookup.Table:
+        """The candidate for its op, and the shipped configs for any other launch."""
+        op = {"op": (self.workload.shape.op,)}
+        own = [Entry(family, op, self.config) for family in ("ascend", "cuda")]
+        return lookup.Table([*own, *lookup.shipped().entries], fallback=False)
+
+
+def _check_output(workload: Workload, device: torch.device, table: lookup.Table) -> None:
+    with lookup.using(table):
+        try:
+            error = workload.error(device)
+        except NoConfigError as failure:
+            raise Refusal(f"does not compile: {failure.__cause__}") from None
+        except testing.EmulationError as fault:
+            raise Refusal(f"miscompiled: {fault}") from None
+    if not error <= 1:
+        raise Refusal(f"wrong output: {error:.3g} times the allowed error")
+
+
+def verify(trial: Trial) -> None:
+    """Compile a candidate on the device, and check its output, on ragged tails too."""
+    for workload in (trial.workload, trial.workload.small()):
+        _check_output(workload, devices.best(), trial.table())
+
+
+def measure(trial: Trial) -> Score:
+    """A verified candidate's time on the device."""
+    device = devices.best()
+    with lookup.using(trial.table()):
+        return Score(median_seconds(trial.workload.prepare(device), device, budget_s=0.05))
+
+
+@functools.cache
+def _stand_in(offline: Offline) -> StandInNpu:
+    return StandInNpu(PARTS[offline.part], compiler=offline.compiler.release)
+
+
+def model(trial: Trial) -> Score:
+    """A candidate's modelled time, if it meets its floor and is right on the emulator."""
+    assert trial.offline is not None
+    part, compiler = trial.offline
+    npu, shape, table = _stand_in(trial.offline), trial.workload.shape, trial.table()
+    for workload in [*workloads.suites()[shape.op].variants(shape), trial.workload]:
+        launches = [x for x in check.record(npu, workload, table) if x.shape == shape]
+        compiled = [
+            check.Checked(x, workload, compile_source(x.source, compiler), compiler.release)
+            for x in launches
+        ]
+        if faults := [fault for checked in compiled for fault in checked.faults()]:
+            raise Refusal(faults[0])
+    with testing.emulate(part, compiler.path):
+        _check_output(trial.workload.small(), torch.device("cpu"), table)
+    seconds = sum(cost.estimate(checked, npu.part).total for checked in compiled)
+    return Score(seconds, all(checked.report.overlapped for checked in compiled))

@@ -1,0 +1,115 @@
+"""Run flash and int8 attention on a model's tensors, and print their errors."""
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+import ascend_attn
+from ascend_attn.api.arguments import PV
+from ascend_attn.config.shapes import DTYPES
+from ascend_attn.problems.checks import LARGEST_INT8_DIM
+from ascend_attn.tools import activations, reference
+from ascend_attn.tools.activations import Layer
+from ascend_attn.tools.cli.common import Emulation, UsageError, positive, progress, running, table
+from ascend_attn.tools.timing import device_name
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_SOURCES = (
+    "the name or folder of a Hugging Face text model, a .safetensors file that holds q, k and v "
+    "as [B, H, S, D], or 'builtin'"
+)
+# A model's name may hold a dot too, so a missing file can only be told by a well-known suffix.
+_OTHER_TENSOR_FILES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npy", ".npz")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "source",
+        nargs="?",
+        help=f"{_SOURCES}. No other type of file is read "
+        f"(default: {DEFAULT_MODEL}, or built-in tensors if it cannot be had)",
+    )
+    add(
+        "--tokens",
+        type=positive,
+        default=300,
+        help="of a model or the built-in tensors (default: 300)",
+    )
+    add(
+        "--layers",
+        type=positive,
+        default=5,
+        help="how many layers or sets of tensors, evenly spaced (default: 5)",
+    )
+    add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
+    add("--causal", action="store_true", help="for a file")
+    add(
+        "--both",
+        action="store_true",
+        help="run each set of tensors both causal and not, as --emulate does",
+    )
+    Emulation.add_arguments(parser)
+
+
+def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
+    try:
+        if source == "builtin":
+            layers = activations.synthetic(arguments.tokens)
+        elif source.endswith(".safetensors"):
+            layers = activations.from_file(Path(source), arguments.causal)
+        elif source.endswith(_OTHER_TENSOR_FILES) or Path(source).is_file():
+            raise ValueError(f"this type of file is not read; accepted: {_SOURCES}")
+        else:
+            layers = activations.from_model(source, arguments.tokens)
+    except ImportError as error:
+        raise UsageError(f"{source} needs the `models` extra ({error})") from None
+    except Exception as error:
+        raise UsageError(f"cannot use {source}: {' '.join(str(error).split())[:300]}") from None
+    places = torch.linspace(0, len(layers) - 1, min(arguments.layers, len(layers))).round()
+    return [layers[int(place)] for place in places]
+
+
+def _row(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[str]:
+    progress(f"running {layer.name}")
+    call = layer.arguments(device, dtype)
+    if not all(call[name].isfinite().all() for name in "qkv"):
+        raise UsageError(f"{layer.name} has values that are not finite in {dtype}")
+    try:
+        outputs = [ascend_attn.flash_attention(**call)]
+        if max(layer.q.shape[-1], layer.v.shape[-1]) <= LARGEST_INT8_DIM:
+            outputs += [ascend_attn.int8_attention(**call, pv=pv) for pv in get_args(PV)]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{layer.name}: {error}") from None
+    exact, _ = reference.attention(**call)
+    outputs.insert(0, reference.attention(**call, dtype=dtype)[0])
+    shape = "x".join(map(str, layer.q.shape)) + " causal" * layer.causal
+    errors = [f"{reference.relative_error(x, exact):.2%}" for x in outputs]
+    return [layer.name, shape, *errors, *["head too wide"] * (4 - len(errors))]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source, emulation = arguments.source or DEFAULT_MODEL, Emulation.asked(arguments)
+    if arguments.causal and not source.endswith(".safetensors"):
+        raise UsageError("--causal goes with a .safetensors file")
+    progress(f"loading {source}")
+    try:
+        layers = _load(source, arguments)
+    except UsageError as error:
+        if arguments.source:
+            raise
+        progress(f"{error}\nUsing built-in tensors.")
+        source, layers = "builtin", _load("builtin", arguments)
+
+    if arguments.both or emulation:
+        layers = [layer._replace(causal=causal) for layer in layers for causal in (True, False)]
+    with running(emulation) as device:
+        rows = [_row(layer, device, DTYPES[arguments.dtype]) for layer in layers]
+    where = "the CPU, in the Triton interpreter" if device.type == "cpu" else device_name(device)
+    print(
+        f"{source} in {arguments.dtype} on {emulation or where}. Relative error against float64:\n"
+    )
+    print(table(["tensors", "Q", "plain PyTorch", "flash", "int8", 'int8, pv="float"'], rows))
+    return 0

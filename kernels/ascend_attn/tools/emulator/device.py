@@ -1,0 +1,51 @@
+"""An NPU made of the real launch path, the real compiler and the emulator."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ascend_attn.devices import CompileError
+from ascend_attn.tools.emulator.launch import Kernel, kernel_arguments
+from ascend_attn.tools.toolchain import mlir
+from ascend_attn.tools.toolchain.compiler import compile_source
+from ascend_attn.tools.toolchain.install import Compiler
+from ascend_attn.tools.toolchain.parts import Part
+from ascend_attn.tools.toolchain.standin import Launch, Source, StandInNpu
+
+
+def run_time_arguments(launch: Launch) -> list[Any]:
+    """The arguments that the compiled kernel takes: all that are not constants."""
+    ast = launch.source.ast
+    given = {name: launch.arguments[name] for name in ast.signature if name not in ast.constants}
+    for name, value in given.items():
+        if isinstance(value, torch.Tensor) and value.device.type != "cpu":
+            raise ValueError(f"{name} is on {value.device}; the emulator takes CPU tensors")
+    return kernel_arguments(given)
+
+
+@functools.lru_cache(maxsize=256)
+def _loaded(name: str, module: str) -> Kernel:
+    return Kernel(name, mlir.parse(module))
+
+
+class EmulatedNpu(StandInNpu):
+    """Runs each launch on the CPU tensors that it is given."""
+
+    def __init__(self, part: Part, compiler: Compiler) -> None:
+        super().__init__(part, compiler=compiler.release)
+        self.compiler = compiler
+        self._modules: dict[int, str] = {}
+
+    def on_compile(self, source: Source) -> None:
+        report = compile_source(source, self.compiler)
+        if report.module is None:
+            raise CompileError(report.error)
+        self._modules[id(source)] = report.module
+
+    def module(self, launch: Launch) -> str:
+        """The compiler's last output for a launch."""
+        return self._modules[id(launch.source)]
+
+    def on_launch(self, launch: Launch) -> None:
+        _loaded(launch.kernel, self.module(launch)).run(run_time_arguments(launch), launch.grid[0])

@@ -1,0 +1,129 @@
+"""What can be read from the compiler's last output without running it.
+
+Each library call there is one vector, cube or transfer instruction, on operands of known size.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ascend_attn.tools.toolchain.mlir import Op, device_functions, memref_type
+
+_TRANSFERS = ("load_gm_to_", "store_ubuf_to_gm", "nd2nz_", "fixpipe_", "nz2nd_")
+_SCALAR_LOOP_TRIPS = 16  # Fewer scalar accesses in a row are page numbers or scales, not a tile.
+
+
+@dataclass
+class Work:
+    """What one cube core and its vector cores do."""
+
+    cube_flops: dict[str, float] = field(default_factory=dict)
+    """By operand type: "half", "int8" or "float"."""
+    vector_ops: float = 0
+    """Element-operations on one vector core."""
+    cube_bytes: float = 0
+    vector_bytes: float = 0
+    """Moved to or from global memory by one vector core."""
+
+
+@dataclass
+class Listing:
+    per_task: Work
+    per_trip: Work
+    """Of the loops inside a task whose trip count is known only at run time: the key loop."""
+    has_cube: bool
+    vector_cores: int
+    pipelined: bool
+    scalar_loops: int
+    ub_bytes: int
+
+
+class Values:
+    """The values of one function, as far as they can be traced without running it."""
+
+    def __init__(self, function: Op) -> None:
+        self.function = function
+        self._makers = {result: op for op in function.walk() for result in op.results}
+
+    def constant(self, value: str) -> int | None:
+        op = self._makers.get(value)
+        is_constant = op is not None and op.name == "arith.constant"
+        return int(str(op.word("value"))) if op and is_constant else None
+
+    def trips(self, loop: Op) -> int | None:
+        start, stop, step = map(self.constant, loop.operands[:3])
+        return None if start is None or stop is None or not step else len(range(start, stop, step))
+
+    def size(self, value: str) -> tuple[int, int]:
+        """A buffer's elements and their bits. A masked view counts as the tile it is cut from."""
+        while (op := self._makers.get(value)) and op.result_types[0].startswith("memref"):
+            for text in (op.result_types[0], *op.operand_types[:1]):
+                if text.startswith("memref") and (kind := memref_type(text)).count is not None:
+                    return kind.count or 0, kind.bits
+            value = op.operands[0]
+        return 0, 0
+
+    def calls(self, parent: Op, times: int = 1, depth: int = 0) -> Iterator[tuple[Op, int, int]]:
+        """Each call, how often fixed loops repeat it, and how many run-time loops hold it."""
+        for op in (op for region in parent.regions for op in region.ops):
+            if op.name == "func.call":
+                yield op, times, depth
+            elif op.name == "scf.for":
+                trips = self.trips(op)
+                yield from self.calls(op, times * (trips or 1), depth + (trips is None))
+            elif "unlikely_condition" not in op.attributes:
+                yield from self.calls(op, times, depth)
+
+    def is_scalar_loop(self, loop: Op) -> bool:
+        def accesses(parent: Op) -> bool:
+            inside = (op for region in parent.regions for op in region.ops if op.name != "scf.for")
+            return any(op.name in ("memref.load", "memref.store") or accesses(op) for op in inside)
+
+        has_calls = any(op.name == "func.call" for op in loop.walk())
+        return accesses(loop) and ((self.trips(loop) or 0) >= _SCALAR_LOOP_TRIPS or not has_calls)
+
+    def ub_bytes(self) -> int:
+        casts = (op for op in self.function.walk() if op.name == "hivm.hir.pointer_cast")
+        ends = [
+            (self.constant(op.operands[0]) or 0) + (kind.count or 0) * kind.bits // 8
+            for op in casts
+            if (kind := memref_type(op.result_types[0])).space == "ub"
+        ]
+        return max(ends, default=0)
+
+
+def _add_call(work: Work, values: Values, call: Op, times: int, on_cube: bool) -> None:
+    name = str(call.word("callee"))
+    sizes = [size for size in map(values.size, call.operands) if size[0]]
+    if name.startswith("mma_tile"):
+        kind = "int8" if "int8_t_to" in name else "float" if "float_to" in name else "half"
+        volume = math.sqrt(sizes[0][0] * sizes[1][0] * sizes[-1][0])  # mk * kn * mn = (mnk)^2
+        work.cube_flops[kind] = work.cube_flops.get(kind, 0) + 2 * volume * times
+    elif name.startswith(_TRANSFERS):
+        moved = times * min((count * bits / 8 for count, bits in sizes), default=0)
+        work.cube_bytes += moved * on_cube
+        work.vector_bytes += moved * (not on_cube)
+    elif not on_cube:
+        operands = sizes[:2] if "reduce" in name else sizes  # A reduction ends with scratch space.
+        work.vector_ops += times * max((count for count, _ in operands), default=0)
+
+
+def read_listing(module: Op) -> Listing:
+    functions = device_functions(module)
+    per_task, per_trip, scalar_loops, ub_bytes = Work(), Work(), 0, 0
+    for core, function in functions.items():
+        values = Values(function)
+        loops = [op for op in function.walk() if op.name == "scf.for"]
+        scalar_loops += sum(map(values.is_scalar_loop, loops))
+        ub_bytes = max(ub_bytes, values.ub_bytes())
+        for call, times, depth in values.calls(function):
+            if depth:
+                _add_call(per_trip if depth > 1 else per_task, values, call, times, core == "AIC")
+
+    def mentions(word: str) -> bool:
+        return any(word in op.name or word in op.attributes for op in module.walk())
+
+    has_cube = "AIC" in functions
+    shared = not mentions("limit_sub_block_id0") and (not has_cube or mentions("get_sub_block_idx"))
+    pipelined = mentions("multibuffer_unroll_factor")
+    return Listing(per_task, per_trip, has_cube, 1 + shared, pipelined, scalar_loops, ub_bytes)

@@ -1,0 +1,181 @@
+"""A stand-in for the NPU driver, under the real launch path.
+
+`AscendDevice` and Triton's own argument binding and specialisation run unchanged. Only the driver
+and the compile step are replaced, so what is recorded is what an NPU host would compile and launch.
+Written against Triton-Ascend 3.2.0.
+"""
+
+import contextlib
+import functools
+import io
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ascend_attn import devices
+from ascend_attn.config import lookup
+from ascend_attn.config.shapes import Config, ShapeClass
+from ascend_attn.devices import Run, Unit
+from ascend_attn.devices.ascend import ND, AscendDevice
+from ascend_attn.devices.releases import NEWEST
+from ascend_attn.tools.toolchain.parts import Part
+
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Source:
+    """What Triton would compile: a specialised kernel, and the options for it."""
+
+    ast: Any
+    target: GPUTarget
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What reached the driver."""
+
+    source: Source
+    device: int
+    stream: int
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    """Every parameter of the kernel, by name."""
+    shape: ShapeClass | None
+    config: Config | None
+
+    @property
+    def kernel(self) -> str:
+        return str(self.source.ast.name)
+
+
+class Driver:
+    """The parts of `NPUDriver`, its `utils` and `torch.npu` that a launch uses."""
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.utils = self
+        self.current_device = 0
+        self.streams: dict[int, int] = {}
+
+    def get_current_device(self) -> int:
+        return self.current_device
+
+    def get_current_stream(self, device: int) -> int:
+        return self.streams.get(device, 0)
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("npu", self.part.name, 0)
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"num_aicore": self.part.cube_cores, "num_vectorcore": self.part.vector_cores}
+
+    def is_current_stream_capturing(self) -> bool:
+        return False
+
+    def synchronize(self, device: int) -> None:
+        """Nothing is ever in flight."""
+
+    @contextlib.contextmanager
+    def device(self, index: int) -> Iterator[None]:
+        """`torch.npu.device`. Inside it, this is also Triton's driver."""
+        drivers = triton.runtime.driver
+        # Triton-Ascend prints a line for each tuning option that it is given.
+        with _LOCK, contextlib.redirect_stdout(io.StringIO()):
+            saved, previous = dict(vars(drivers)), self.current_device
+            drivers.set_active(self)
+            self.current_device = index
+            try:
+                yield
+            finally:
+                vars(drivers).update(saved)
+                self.current_device = previous
+
+
+class _Compiled:
+    """Takes the place of Triton's `CompiledKernel`."""
+
+    function = packed_metadata = None
+    __getitem__ = triton.compiler.CompiledKernel.__getitem__
+
+    def __init__(self, source: Source, launched: Callable[..., None]) -> None:
+        self.run = functools.partial(launched, source)
+
+    def launch_metadata(self, *_: Any) -> None:
+        return None
+
+    def _init_handles(self) -> None:
+        return None
+
+
+class StandInNpu(AscendDevice):
+    """Records each launch in `launches`, and runs nothing. The tensors stay on the CPU."""
+
+    def __init__(self, part: Part, index: int = 0, compiler: str = NEWEST) -> None:
+        self.part = part
+        self.driver = Driver(part)
+        self.launches: list[Launch] = []
+        self._kernels: dict[Any, Any] = {}
+        self._chosen: tuple[ShapeClass | None, Config | None] = None, None
+        super().__init__(index, self.driver, compiler)
+
+    def storage_format(self, tensor: torch.Tensor) -> int:
+        return ND
+
+    def on_compile(self, source: Source) -> None:
+        """Called where the vendor's compiler would run."""
+
+    def on_launch(self, launch: Launch) -> None:
+        """Called where the driver would launch."""
+        self.launches.append(launch)
+
+    @contextlib.contextmanager
+    def active(self, table: lookup.Table | None = None) -> Iterator["StandInNpu"]:
+        """Take this thread's launches, with the configs of `table` or else the shipped ones."""
+        base, npu = table or lookup.shipped(), self
+
+        class Watched(lookup.Table):
+            def lookup(self, target: devices.Target, shape: ShapeClass) -> Config:
+                npu._chosen = shape, base.lookup(target, shape)
+                return base.lookup(target, shape)
+
+        with devices.using(self), lookup.using(Watched((), base.fallback)):
+            yield self
+
+    def bind(self, kernel: Any, unit: Unit, options: Mapping[str, Any], **values: Any) -> Run:
+        chosen = self._chosen  # A launcher binds right after it looks its config up.
+        launch = super().bind(kernel, unit, options, **values)
+
+        def labelled(**given: Any) -> None:
+            self._running = chosen
+            launch(**given)
+
+        return labelled
+
+    def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
+        if kernel.fn not in self._kernels:
+            # A copy, which keeps stand-in binaries out of the real kernel's cache.
+            scalars = [p.name for p in kernel.params if p.do_not_specialize]
+            copy = type(kernel)(kernel.fn, do_not_specialize=scalars)
+            copy.create_binder(triton.compiler.make_backend(self.driver.get_current_target()))
+            copy.compile = self._compile
+            self._kernels[kernel.fn] = copy
+        return super().load(self._kernels[kernel.fn], unit, args, options)
+
+    def _compile(self, ast: Any, target: GPUTarget, options: Mapping[str, Any]) -> _Compiled:
+        source = Source(ast, target, options)
+        self.on_compile(source)
+        return _Compiled(source, self._launched)
+
+    def _launched(self, source: Source, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
+        values = rest[5:]  # After the function, two kinds of metadata and two hooks.
+        arguments = source.ast.constants | dict(zip(source.ast.signature, values, strict=True))
+        device = self.driver.current_device
+        with _LOCK:
+            self.on_launch(Launch(source, device, stream, (x, y, z), arguments, *self._running))

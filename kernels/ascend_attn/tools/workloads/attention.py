@@ -1,0 +1,252 @@
+"""Workloads of flash attention, int8 attention and its quantiser."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ascend_attn
+from ascend_attn.config.shapes import DTYPES, MASKS, TUNABLES, ShapeClass
+from ascend_attn.launchers.flash import FLASH
+from ascend_attn.launchers.int8 import INT8
+from ascend_attn.launchers.quantize import QUANTIZE
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.base import Floor, Size, Suite, Workload, seeded_normal
+
+INT8_TOLERANCE = 0.017
+"""The relative error allowed on Gaussian inputs."""
+_KIND_OF_FEATURE = {
+    "causal": "causal",
+    "key_mask": "key",
+    "window": "window",
+    "softcap": "bias",
+    "alibi": "bias",
+    "bool_mask": "dense",
+    "float_mask": "dense",
+    "query_mask": "dense",
+}
+_TYPICAL_FEATURES = {
+    "none": (),
+    "causal": ("causal",),
+    "key": ("key_mask",),
+    "window": ("causal", "window"),
+    "bias": ("causal", "softcap"),
+    "dense": ("bool_mask",),
+}
+_TYPICAL_SIZES = {"short": (64, 128), "medium": (16, 1024), "long": (2, 8192), "any": (2, 8192)}
+_CHECKED_SCORES = 2**23  # Scores in the float64 reference of one head, before it takes fewer rows.
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    """`features` names options: those of `_KIND_OF_FEATURE`, and the ones that `inputs` reads."""
+
+    op: str
+    dtype: str
+    size: Size
+    features: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([self.op, self.dtype, str(self.size), *self.features])
+
+    @property
+    def shape(self) -> ShapeClass:
+        kinds = [_KIND_OF_FEATURE.get(feature, "none") for feature in self.features]
+        kind = max(kinds, key=MASKS.index, default="none")
+        return TUNABLES[self.op].shape(DTYPES[self.dtype], self.size.dim, kind, self.size.len_k)
+
+    @property
+    def causal(self) -> bool:
+        return "causal" in self.features
+
+    def inputs(
+        self, device: torch.device, values: bool = True
+    ) -> tuple[list[Tensor], dict[str, Any]]:
+        """Q, K and V, and the keywords that flash attention and the reference share."""
+        batch, heads, kv_heads, len_q, len_k, dim = self.size
+        normal = seeded_normal(device, values)
+
+        def operand(heads: int, length: int, dim: int) -> Tensor:
+            # With "junk", NaN follows each head's last row.
+            whole = normal(batch, heads, length + ("junk" in self.features), dim).to(
+                DTYPES[self.dtype]
+            )
+            whole[:, :, length:] = math.nan
+            x = whole[:, :, :length]
+            return x.transpose(1, 2).contiguous() if "bshd" in self.features else x
+
+        dim_v = max(dim // 2, 1) if "narrow_v" in self.features else dim
+        q, k = operand(heads, len_q, dim), operand(kv_heads, len_k, dim)
+        tensors = [q, k, operand(kv_heads, len_k, dim_v)]
+        options: dict[str, Callable[[], dict[str, Any]]] = {
+            "causal": lambda: {"causal": True},
+            "bottom_right": lambda: {"align": "bottom_right"},
+            "window": lambda: {"window": (min(len_k // 3, 1024), 7)},
+            "softcap": lambda: {"softcap": 30.0},
+            "alibi": lambda: {"alibi_slopes": normal(heads).abs() / 16},
+            "sinks": lambda: {"sinks": normal(heads)},
+            "key_mask": lambda: {"attn_mask": normal(batch, 1, 1, len_k) > -1},
+            "query_mask": lambda: {"attn_mask": normal(batch, 1, len_q, 1) > -1},
+            "bool_mask": lambda: {"attn_mask": normal(len_q, len_k) > -1},
+            "float_mask": lambda: {"attn_mask": normal(len_q, len_k)},
+            "large_scale": lambda: {"scale": 1.25},
+            "bshd": lambda: {"layout": "BSHD"},
+        }
+        chosen = [options[feature]() for feature in self.features if feature in options]
+        return tensors, {name: value for option in chosen for name, value in option.items()}
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        if self.op == FLASH.name:
+            return ascend_attn.flash_attention
+        is_float = self.op == INT8["float"].name or "float_pv" in self.features
+        return functools.partial(ascend_attn.int8_attention, pv="float" if is_float else "int8")
+
+    def prepare(self, device: torch.device, values: bool = True) -> Callable[[], Any]:
+        tensors, options = self.inputs(device, values)
+        return functools.partial(self.function, *tensors, **options)
+
+    def error(self, device: torch.device) -> float:
+        tensors, options = self.inputs(device)
+        out = self.function(*tensors, **options)
+        if math.prod(self.size[:2]) * self.size.len_q * self.size.len_k > _CHECKED_SCORES:
+            ends = (self._error_of_part(out, tensors, options, last) for last in (False, True))
+            return reference.worst(ends)
+        return self._error(out, tensors, options)
+
+    def _error(self, out: Tensor, tensors: list[Tensor], options: dict[str, Any]) -> float:
+        exact, _ = reference.attention(*tensors, **options)
+        if self.op != FLASH.name:
+            return reference.relative_error(out, exact) / INT8_TOLERANCE
+        plain, _ = reference.attention(*tensors, **options, dtype=out.dtype)
+        return reference.error_share(out, plain, exact)
+
+    def _error_of_part(
+        self, out: Tensor, tensors: list[Tensor], options: dict[str, Any], last: bool
+    ) -> float:
+        """Of the first rows of the first head, or the last rows of the last."""
+        rows = min(self.size.len_q, max(_CHECKED_SCORES // self.size.len_k, 1))
+        start = self.size.len_q - rows if last else 0
+        end, some = slice(-1, None) if last else slice(1), slice(start, start + rows)
+        is_bshd = options.get("layout") == "BSHD"
+        out, q, k, v = ((x.transpose(1, 2) if is_bshd else x)[end, end] for x in (out, *tensors))
+        shift = self.size.len_k - self.size.len_q if "align" in options else 0
+        options = options | {"layout": "BHSD", "align": shift + start}
+        for name in options.keys() & {"alibi_slopes", "sinks"}:
+            options[name] = options[name][end]
+        if "attn_mask" in options:
+            whole = options["attn_mask"].expand(*self.size[:2], *self.size[3:5])
+            options["attn_mask"] = whole[end, end, some]
+        return self._error(out[:, :, some], [q[:, :, some], k, v], options)
+
+    def small(self) -> "Attention":
+        keys = 141 if self.shape.length == "short" else 397
+        features = (*self.features, "bottom_right")
+        return replace(self, size=Size(1, 1, 1, 131, keys, self.size.dim), features=features)
+
+    def peer(self, device: torch.device) -> tuple[str, Callable[[], Any]] | None:
+        if self.features not in ((), ("causal",)):
+            return None
+        (q, k, v), _ = self.inputs(device)
+        causal = bool(self.features)
+        if device.type != "npu":
+            sdpa = F.scaled_dot_product_attention
+            return "SDPA", lambda: sdpa(
+                q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+            )
+        import torch_npu
+
+        # Mode 2 is top-left causal. It takes this fixed mask, in which True is masked out.
+        mask = torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1) if causal else None
+        options = {"atten_mask": mask, "sparse_mode": 2 * causal, "scale": self.size.dim**-0.5}
+        fused = torch_npu.npu_fusion_attention
+        return "npu_fusion_attention", lambda: fused(q, k, v, q.shape[1], "BNSD", **options)[0]
+
+    def trips(self, arguments: Mapping[str, Any]) -> float | None:
+        if "parts" in arguments:
+            return float(self.size.len_k / arguments["ROWS"] / arguments["parts"])
+        return None if "len_k" in arguments else 1
+
+
+class AttentionSuite(Suite):
+    def _call(self, shape: ShapeClass, len_k: int, *features: str) -> Attention:
+        return Attention(shape.op, shape.dtype, Size(1, 2, 1, 144, len_k, shape.head_dim), features)
+
+    def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
+        batch, length = _TYPICAL_SIZES[shape.length]
+        if (shape.dtype == "fp32" or shape.head_dim > 256) and length > 2048:
+            length = 2048
+        size = size or Size(batch, 16, 16, length, length, shape.head_dim)
+        return Attention(shape.op, shape.dtype, size, _TYPICAL_FEATURES[shape.mask])
+
+    def variants(self, shape: ShapeClass) -> Iterable[Workload]:
+        ragged = dict(self.tunable.lengths)[shape.length] + 77
+        biases = ("softcap", "alibi", "sinks") if self.tunable is FLASH else ()
+        heaviest = {
+            "key": ("causal", "key_mask"),
+            "window": ("causal", "key_mask", "window"),
+            "bias": ("causal", "key_mask", "window", *biases),
+            "dense": ("causal", "window", "bool_mask", *biases),
+        }
+        if shape.mask in ("none", "causal", "key"):
+            yield self._call(shape, ragged, *_TYPICAL_FEATURES[shape.mask])
+        if shape.mask in heaviest:
+            yield self._call(shape, ragged, *heaviest[shape.mask])
+
+    def cases(self) -> Iterator[Workload]:
+        def case(
+            len_q: int, len_k: int, *features: str, dtype: str = "bf16", dim: int = 128
+        ) -> Attention:
+            return Attention(self.tunable.name, dtype, Size(2, 2, 1, len_q, len_k, dim), features)
+
+        for dtype in ("fp16", "bf16"):
+            yield case(256, 512, dtype=dtype)
+            yield case(300, 300, "causal", dtype=dtype, dim=64)
+        for len_q, len_k in ((1, 10), (63, 193), (129, 383), (257, 522)):
+            yield case(len_q, len_k, "junk")
+        yield case(130, 400, "causal", "junk")
+        yield case(400, 130, "causal", "bottom_right")
+        yield case(400, 270, "causal", "bshd")
+        yield case(300, 700, "window", "bottom_right")
+        for mask in ("key_mask", "query_mask", "bool_mask", "float_mask"):
+            yield case(130, 441, mask)
+        yield case(70, 300, "narrow_v", dtype="fp32")
+        for dim in (40, 59, 160, self.tunable.head_dims[-1]):
+            yield case(70, 270, "causal", dim=dim)
+        if self.tunable is FLASH:
+            yield case(130, 300, "causal", "softcap", "alibi", "sinks")
+
+    def floor(self, shape: ShapeClass) -> Floor:
+        if shape.dtype != "fp32" and shape.head_dim <= 128 and shape.mask in MASKS[:3]:
+            return Floor(True, True, True, block_m=128, block_n=128)
+        return Floor()
+
+
+class QuantizeSuite(AttentionSuite):
+    """The quantiser is reached, and its result judged, through int8 attention."""
+
+    has_dot = False
+
+    def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
+        # Few queries, so that the time is the quantiser's.
+        size = (size or Size(8, 16, 16, 0, 4096, shape.head_dim))._replace(len_q=128)
+        return super().workload(shape, size)
+
+    def variants(self, shape: ShapeClass) -> Iterable[Workload]:
+        for pv in ((), ("float_pv",)):
+            yield self._call(shape, 333, *_TYPICAL_FEATURES[shape.mask], *pv)
+
+    def cases(self) -> Iterator[Workload]:
+        for features in (("junk",), ("key_mask", "bshd")):
+            yield Attention(self.tunable.name, "bf16", Size(1, 2, 2, 33, 2100, 64), features)
+
+    def floor(self, shape: ShapeClass) -> Floor:
+        return Floor()
+
+
+SUITES = [*map(AttentionSuite, (FLASH, *INT8.values())), QuantizeSuite(QUANTIZE)]

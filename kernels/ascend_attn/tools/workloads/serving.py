@@ -1,0 +1,268 @@
+"""Workloads of attention over a KV cache, and of `append_kv`."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import ascend_attn
+from ascend_attn.config.shapes import DTYPES, TUNABLES, ShapeClass
+from ascend_attn.launchers.append import APPEND
+from ascend_attn.launchers.paged import MLA, PAGED, PAGED_INT8
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.base import Floor, Size, Suite, Workload, seeded_normal
+
+ROPE = 64
+INT8_CACHE_TOLERANCE = 0.004
+"""The relative error allowed against the values that an int8 cache holds: two roundings to bf16."""
+_CHECKED_REQUESTS = 3
+
+
+def _dequantized(cache: Tensor, scale: Tensor | None) -> Tensor:
+    return cache if scale is None else cache * (scale if scale.dim() == 2 else scale[..., None])
+
+
+@dataclass(frozen=True)
+class Cached(Workload):
+    """Requests over shuffled pages, or with a `page` of 0 over a contiguous cache."""
+
+    op: str
+    dtype: str
+    size: Size
+    page: int = 128
+    features: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([self.op, self.dtype, str(self.size), f"page={self.page}", *self.features])
+
+    @property
+    def shape(self) -> ShapeClass:
+        rows = (
+            self.size.len_q * self.size.heads // (1 if self.op == MLA.name else self.size.kv_heads)
+        )
+        return TUNABLES[self.op].shape(DTYPES[self.dtype], self.size.dim, "causal", rows)
+
+    @property
+    def causal(self) -> bool:
+        return True
+
+    def inputs(self, device: torch.device, values: bool = True) -> dict[str, Any]:
+        """The keywords of `paged_attention`. For MLA, q and k end in the rotary channels."""
+        batch, heads, kv_heads, len_q, len_k, dim = self.size
+        normal = seeded_normal(device, values)
+        dtype, is_mla = DTYPES[self.dtype], self.op == MLA.name
+        width = -(-len_k // self.page) if self.page else 1
+        slots = batch * width, self.page or len_k, 1 if is_mla else kv_heads
+        shorter = torch.arange(batch) * (len_k // (batch + 1)) * ("uneven" in self.features)
+        call: dict[str, Any] = {
+            "q": normal(batch, len_q, heads, dim + ROPE * is_mla, dtype=dtype),
+            "k_cache": normal(*slots, dim + ROPE * is_mla, dtype=dtype),
+            "cache_seqlens": (len_k - shorter).int().to(device),
+        }
+        call["v_cache"] = call["k_cache"][..., :dim] if is_mla else normal(*slots, dim, dtype=dtype)
+        if self.page:
+            order = torch.randperm(slots[0], generator=torch.Generator().manual_seed(0))
+            call["block_table"] = order.view(batch, width).int().to(device)
+        for name in "kv" if self.op == PAGED_INT8.name else "":
+            call[f"{name}_cache"] = (call[f"{name}_cache"] * 32).clamp(-127, 127).to(torch.int8)
+            scales = normal(kv_heads, dim) if "static" in self.features else normal(*slots)
+            call[f"{name}_scale"] = (scales.abs() + 1) / 64
+        if "ragged" in self.features:
+            call["q"] = call["q"].flatten(0, 1)
+            call["cu_seqlens_q"] = torch.arange(batch + 1, dtype=torch.int32, device=device) * len_q
+        options: dict[str, dict[str, Any]] = {
+            "window": {"window": (len_k // 3, 0)},
+            "softcap": {"softcap": 30.0},
+            "alibi": {"alibi_slopes": normal(heads).abs() / 16},
+            "sinks": {"sinks": normal(heads)},
+            "whole": {"num_splits": 1},
+            "split": {"num_splits": 3},
+            "hif8": {"p_format": "hif8"},
+        }
+        for feature in self.features:
+            call |= options.get(feature, {})
+        return call
+
+    def _bound(self, call: dict[str, Any]) -> Callable[[], Tensor]:
+        if self.op != MLA.name:
+            return functools.partial(ascend_attn.paged_attention, **call)
+        rest = {name: x for name, x in call.items() if name not in ("q", "k_cache", "v_cache")}
+        parts = [p for x in ("q", "k_cache") for p in call[x].split([self.size.dim, ROPE], -1)]
+        scale = (self.size.dim + ROPE) ** -0.5
+        return functools.partial(ascend_attn.mla_attention, *parts, scale=scale, **rest)
+
+    def prepare(self, device: torch.device, values: bool = True) -> Callable[[], Any]:
+        return self._bound(self.inputs(device, values))
+
+    def error(self, device: torch.device) -> float:
+        call = self.inputs(device)
+        rows = *self.size[:1], self.size.len_q, self.size.heads, -1
+        out, q = self._bound(call)().view(rows), call["q"].view(rows)
+        shared = call.keys() & {"window", "softcap", "alibi_slopes", "sinks"}
+        options = {name: call[name] for name in shared}
+        options |= {"causal": True, "align": "bottom_right", "layout": "BSHD"}
+
+        def keys(name: str, b: int) -> Tensor:
+            pages = call["block_table"][b].long() if self.page else slice(b, b + 1)
+            scale = call.get(f"{name}_scale")
+            scale = scale if scale is None or scale.dim() == 2 else scale[pages]
+            x = _dequantized(call[f"{name}_cache"][pages], scale)
+            return x.flatten(0, 1)[None, : int(call["cache_seqlens"][b])]
+
+        errors = []
+        for b in range(self.size.batch)[-_CHECKED_REQUESTS:]:
+            tensors = q[b : b + 1], keys("k", b), keys("v", b)
+            exact, _ = reference.attention(*tensors, **options)
+            if self.op == PAGED_INT8.name:
+                errors.append(
+                    reference.relative_error(out[b : b + 1], exact) / INT8_CACHE_TOLERANCE
+                )
+                continue
+            plain, _ = reference.attention(*tensors, **options, dtype=out.dtype)
+            errors.append(reference.error_share(out[b], plain, exact))
+        return reference.worst(errors)
+
+    def small(self) -> "Cached":
+        size = self.size._replace(batch=2, len_k=397)
+        size = size._replace(
+            heads=size.heads // size.kv_heads, kv_heads=1, len_q=min(size.len_q, 19)
+        )
+        return replace(self, size=size, features=(*self.features, "uneven"))
+
+    def peer(self, device: torch.device) -> tuple[str, Callable[[], Any]] | None:
+        if self.op != PAGED.name or self.features or self.size.len_q > 1 or device.type == "npu":
+            return None
+        call = replace(self, page=0).inputs(device)
+        q, k, v = (call[name].transpose(1, 2) for name in ("q", "k_cache", "v_cache"))
+        return "SDPA", lambda: F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    def trips(self, arguments: Mapping[str, Any]) -> float | None:
+        if "parts" in arguments:
+            return float(arguments["parts"])
+        if "splits" not in arguments:
+            return 1
+        return float(math.ceil(self.size.len_k / arguments["BLOCK_N"] / arguments["splits"]))
+
+
+class CachedSuite(Suite):
+    def _call(self, shape: ShapeClass, len_q: int, page: int, *features: str) -> Cached:
+        heads = 4 if shape.op != MLA.name else 16 // len_q if shape.length == "short" else 128
+        size = Size(2, heads, 1, len_q, 600, shape.head_dim)
+        return Cached(shape.op, shape.dtype, size, page, features)
+
+    def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
+        is_short = shape.length == "short"
+        if shape.op == MLA.name:
+            typical = Size(32, 16 if is_short else 128, 1, 1, 4096, shape.head_dim)
+        else:
+            typical = Size(
+                32 if is_short else 2, 32, 8, 1 if is_short else 512, 4096, shape.head_dim
+            )
+        return Cached(shape.op, shape.dtype, size or typical)
+
+    def variants(self, shape: ShapeClass) -> Iterable[Workload]:
+        is_short = shape.length == "short"
+        extra = "hif8" if shape.op == MLA.name else "alibi"
+        heaviest = ("ragged", "window", "softcap", "sinks", "split", extra)
+        len_q = 2 if is_short else 9
+        # Each page of a tile is unrolled, so small pages are slow to compile.
+        is_common = shape.dtype == "bf16" and shape.head_dim == self.tunable.head_dims[0]
+        if shape.dtype == "fp16":
+            yield self._call(shape, len_q, 0, "static", *heaviest)
+        else:
+            yield self._call(shape, len_q, 128, *heaviest)
+        if is_common:
+            yield self._call(shape, 1 if is_short else len_q, 128, "whole")
+        if is_common and is_short:
+            yield self._call(shape, 1, 16, "split")
+
+    def cases(self) -> Iterator[Workload]:
+        op = self.tunable.name
+        dim, kv_heads = (512, 1) if op == MLA.name else (128, 2)
+
+        def case(len_q: int, page: int, *features: str, dtype: str = "bf16") -> Cached:
+            return Cached(
+                op, dtype, Size(2, 8, kv_heads, len_q, 333, dim), page, (*features, "uneven")
+            )
+
+        yield case(1, 128, "whole")
+        yield case(1, 16, "split", dtype="fp16")
+        yield case(3, 0, "static", "window", "sinks")
+        yield case(21, 64, "ragged", "softcap", *(() if op == MLA.name else ("alibi",)))
+
+    def floor(self, shape: ShapeClass) -> Floor:
+        return Floor() if shape.dtype == "fp32" else Floor(True, True, True)
+
+
+@dataclass(frozen=True)
+class Append(Workload):
+    """`size.len_q` new tokens a request. `scales` is "float", "token" or "channel"."""
+
+    dtype: str
+    size: Size
+    scales: str = "float"
+
+    def __str__(self) -> str:
+        return f"{APPEND.name} {self.dtype} {self.size} {self.scales}"
+
+    @property
+    def shape(self) -> ShapeClass:
+        return APPEND.shape(DTYPES[self.dtype], self.size.dim)
+
+    def inputs(self, device: torch.device, values: bool = True) -> dict[str, Any]:
+        normal, dtype = seeded_normal(device, values), DTYPES[self.dtype]
+        tokens, row = self.size.batch * self.size.len_q, (self.size.kv_heads, self.size.dim)
+        pages = tokens // 8 + 1, 16
+        order = torch.randperm(math.prod(pages), generator=torch.Generator().manual_seed(0))
+        call = {"slots": order[:tokens].to(device)}
+        for name in "kv":
+            call[name] = normal(tokens, *row, dtype=dtype)
+            stored = dtype if self.scales == "float" else torch.int8
+            call[f"{name}_cache"] = torch.zeros((*pages, *row), dtype=stored, device=device)
+            if self.scales != "float":
+                sizes = row if self.scales == "channel" else (*pages, row[0])
+                call[f"{name}_scale"] = (normal(*sizes).abs() + 1) / 16
+        return call
+
+    def prepare(self, device: torch.device, values: bool = True) -> Callable[[], Any]:
+        return functools.partial(ascend_attn.append_kv, **self.inputs(device, values))
+
+    def error(self, device: torch.device) -> float:
+        call = self.inputs(device)
+        ascend_attn.append_kv(**call)
+        errors = []
+        for name in "kv":
+            scale, new = call.get(f"{name}_scale"), call[name].float()
+            want = torch.zeros(call[f"{name}_cache"].shape, device=device).flatten(0, 1)
+            want[call["slots"]] = new
+            got = _dequantized(call[f"{name}_cache"], scale).flatten(0, 1)
+            step = call[f"{name}_scale"] if self.scales == "channel" else new.abs().max() / 127
+            allowed = 1e-30 if scale is None else 0.501 * step
+            errors.append(float(((got - want).abs() / allowed).max()))
+        return reference.worst(errors)
+
+    def small(self) -> "Append":
+        return replace(self, size=self.size._replace(batch=1, len_q=5))
+
+
+class AppendSuite(Suite):
+    has_dot = False
+
+    def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
+        return Append(shape.dtype, size or Size(8, 8, 8, 1024, 1024, 128), "token")
+
+    def variants(self, shape: ShapeClass) -> Iterable[Workload]:
+        for scales, dim in (("float", 512), ("token", 256), ("channel", 256)):
+            yield Append(shape.dtype, Size(1, 3, 3, 5, 5, dim), scales)
+
+    def cases(self) -> Iterator[Workload]:
+        for scales in ("float", "token", "channel"):
+            yield Append("bf16", Size(2, 3, 3, 7, 7, 128), scales)
+
+
+SUITES = [*map(CachedSuite, (PAGED, PAGED_INT8, MLA)), AppendSuite(APPEND)]

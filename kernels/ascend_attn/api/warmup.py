@@ -30,7 +30,7 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Calls like the one with these keywords, which reach the kernels of every length."""
     axis, mask = own_layout(given.get("layout", "BHSD")).index("S"), given.get("attn_mask")
     # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
-    lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1]})
+    lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1], 255})
     sizes = [(2, len_k) for len_k in lengths]
     if mask_form(mask) == "dense":
         # With one query it is a key mask, and with one key a query mask.

@@ -46,6 +46,15 @@ class Lowering:
         """The power of two, up to `most`, that is promised to divide all of `sizes`."""
         return math.gcd(most, *sizes) if self.widens_accesses else 1
 
+    def unpipelined(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options for a loop whose cube and vector work must not overlap.
+
+        That is so for staged loads. Compilers 1.1.0 and 1.2.0 can count all staged tiles on one
+        flag, and then take a later tile's signal for an earlier one's. Compiler 1.1.0 also
+        synchronises a loop that it cannot pipeline as if it had several buffers, yet uses one.
+        """
+        return options | {"set_workspace_multibuffer": 1} if self.options else options
+
     def with_handovers(self, options: dict[str, Any], handovers: int) -> dict[str, Any]:
         """The options for a loop that hands over so many tiles in a row between cores.
 

@@ -28,6 +28,8 @@ from ascend_attn.tiles.sequences import (
     first_tile,
 )
 
+_LARGE_MEAN = tl.constexpr(0.75)  # As a share of the spread around it.
+
 
 class Means(NamedTuple):
     """A head's statistics over its keys, each of which is summed in `parts` parts."""
@@ -105,6 +107,23 @@ def channel_means(
 
 
 @helper
+def _centre_and_size(
+    means: Means, head: tl.tensor, parts: tl.tensor, COLS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """What is subtracted from each channel of V, and what it is then divided by.
+
+    Weights that round to zero lose their share of V's mean, so a large mean is taken out. A small
+    one stays, because taking it out would enlarge the tiny values of attention sinks.
+    """
+    mean = _add_parts(means.v_ptr, head, parts, means.PARTS, COLS)
+    spread = _add_parts(means.spread_ptr, head, parts, means.PARTS, COLS)
+    centre = mean * (tl.sum(tl.abs(mean) - _LARGE_MEAN * spread, 0) > 0).to(tl.float32)
+    size = larger(spread, tl.abs(mean - centre))
+    # Only channels above the average are scaled down.
+    return centre, larger(size, larger(tl.sum(size + tl.abs(mean) * 2.0**-12, 0) / COLS, TINY))
+
+
+@helper
 def _store_values(
     values: tl.tensor, v: Int8Values, tile: tl.tensor, step: tl.tensor, TILE: tl.constexpr
 ) -> None:
@@ -139,9 +158,7 @@ def quantize_keys_values(
         parts = tl.minimum(means.parts, tl.cdiv(length, ROWS))  # A short sequence has fewer.
         key_mean = _add_parts(means.k_ptr, head, parts, means.PARTS, k.COLS)
         if means.v_ptr is not None:
-            mean = _add_parts(means.v_ptr, head, parts, means.PARTS, v.COLS)
-            size = _add_parts(means.spread_ptr, head, parts, means.PARTS, v.COLS)
-            size = larger(size, larger(tl.sum(size + tl.abs(mean) * 2.0**-12, 0) / v.COLS, TINY))
+            mean, size = _centre_and_size(means, head, parts, v.COLS)
         sums = tl.full([v.COLS], 0.0, tl.float32)
 
         for step in range(TILE // ROWS):

@@ -63,8 +63,9 @@ class _Backward:
 
         def tuned(tunable: Tunable, bind: Callable[..., Any]) -> list[Tuned[None]]:
             every = passes(device.lowering, tunable, problem, by_keys=tunable is BACKWARD_KV)
-            shapes = {lengths: shape(tunable, lengths.typical) for lengths in every}
-            return [Tuned(device, s, functools.partial(bind, s, n)) for n, s in shapes.items()]
+            return [
+                Tuned(device, shape(tunable, n.typical), functools.partial(bind, n)) for n in every
+            ]
 
         self._for_q = tuned(BACKWARD_Q, self._bind_q)
         self._for_kv = tuned(BACKWARD_KV, self._bind_kv)
@@ -84,13 +85,13 @@ class _Backward:
             "weighting": records.weighting(problem),
         }
 
-    def _bind_q(self, shape: ShapeClass, lengths: Pass, config: Config) -> Callable[..., None]:
+    def _bind_q(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
-        load, dq = self._keys.load(shape, config, lengths), Gradients.empty(like).q
+        (load, options), dq = self._keys.load(config, lengths), Gradients.empty(like).q
         launch = device.bind(
             flash_backward_q,
             "cube",
-            dict(config.options),
+            options,
             **self._shared(config, {"k": load, "v": load}, out=like.out, dq=dq),
             refined=self._stats,
             unity=1.0 if device.lowering.on_cube else None,
@@ -110,13 +111,13 @@ class _Backward:
 
         return run
 
-    def _bind_kv(self, shape: ShapeClass, lengths: Pass, config: Config) -> Callable[..., None]:
+    def _bind_kv(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem = self._device, self._problem
-        load, like = self._queries.load(shape, config, lengths), Gradients.empty(self._like)
+        (load, options), like = self._queries.load(config, lengths), Gradients.empty(self._like)
         launch = device.bind(
             flash_backward_kv,
             "cube",
-            dict(config.options),
+            options,
             **self._shared(config, {"q": load, "d_out": load}, dk=like.k, dv=like.v),
             unity=1.0 if device.lowering.on_cube else None,
         )
@@ -145,7 +146,7 @@ class _Backward:
         shared = self._shared(config, dict.fromkeys(("q", "k", "v", "d_out"), load))
         walk, tasks = shared["walk"], math.prod(tiles) // math.prod(sums)
         shared["walk"] = walk._replace(batch=walk.batch._replace(tasks=tasks))
-        options = device.lowering.with_handovers(dict(config.options), 4)
+        options = device.lowering.unpipelined(dict(config.options))
         launch = device.bind(flash_backward_mask, "cube", options, **shared, sums=sums, RESULT=form)
 
         def run(x: Inputs, stats: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ascend_attn.config.shapes import Config, ShapeClass, Tunable
+from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device
 from ascend_attn.kernels.flash import flash_forward
 from ascend_attn.launchers import masks, records
@@ -52,7 +52,7 @@ class _Flash:
         self._passes = []
         for lengths in passes(device.lowering, tunable, problem):
             shape = tunable.shape(x.q.dtype, problem.keys.widest, kind, lengths.typical)
-            self._passes.append(Tuned(device, shape, functools.partial(self._bind, shape, lengths)))
+            self._passes.append(Tuned(device, shape, functools.partial(self._bind, lengths)))
 
     def _scoring(self, config: Config) -> Scoring:
         """The shared scoring, with the short cuts that only the forward pass takes."""
@@ -69,14 +69,11 @@ class _Flash:
             scoring = scoring._replace(exponent=Exponent(SHIFT="fused"))
         return scoring
 
-    def _bind(self, shape: ShapeClass, lengths: Pass, config: Config) -> Callable[..., None]:
+    def _bind(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
-        load = self._streams.load(shape, config, lengths)
+        load, options = self._streams.load(config, lengths)
         out, _ = problem.empty_outputs(like.q)
         loads = {"k": load, "v": load}
-        options = dict(config.options)
-        if config.descriptors and load == "masked":
-            options.pop("maxnreg", None)  # Pointers take registers of their own.
         launch = device.bind(
             flash_forward,
             "cube",

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device
+from ascend_attn.devices.releases import OLDEST, RELEASES
 from ascend_attn.kernels.paged import Cache, paged_forward
 from ascend_attn.launchers import records
 from ascend_attn.launchers.inputs import without_keys
@@ -253,6 +254,11 @@ def plan_paged(
 ) -> Callable[[CacheInputs], Result]:
     if 0 in (*requests.problem.scores_shape, requests.batch, requests.cache.pages):
         return lambda x: without_keys(requests.empty_outputs(x.q), x.sinks)
+    if device.target.compiler == OLDEST:  # It does not finish compiling the kernel.
+        raise RuntimeError(
+            f"attention over a KV cache needs CANN {RELEASES['1.1'].cann} or later; this is the "
+            f"compiler of CANN {RELEASES[OLDEST].cann}"
+        )
     if x.v_cache is None and device.lowering.on_cube:
         # Ascend loads the latent again as the values. Holding it for both dots fits only 32 keys.
         run = plan_paged(device, requests, x._replace(v_cache=x.k_cache))

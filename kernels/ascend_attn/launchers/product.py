@@ -57,7 +57,7 @@ def each_product_row(device: Device, x: Tensor, weight: Tensor, out: Tensor, *, 
         launch = device.bind(
             normalize_product,
             "cube",
-            dict(config.options),
+            device.lowering.unpipelined(dict(config.options)),
             x=record(x, rows, "masked"),
             weight=record(weight, padded, "whole"),
             tasks=triton.cdiv(rows, config.block_m),

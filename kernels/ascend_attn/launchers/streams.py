@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ascend_attn.config.shapes import Config, ShapeClass
+from ascend_attn.config.shapes import Config
 from ascend_attn.devices import Lowering
 from ascend_attn.devices.descriptors import describe, geometry
 from ascend_attn.launchers.sequences import Pass
@@ -26,14 +26,18 @@ class Streams:
         sizes = bhsd((1, *x.shape), "BSHD") if self._packed else bhsd(x.shape, layout)
         return geometry(x, sizes, outer_strides(x, layout), self._packed)
 
-    def load(self, shape: ShapeClass, config: Config, lengths: Pass) -> str:
-        """The LOAD of their `Rows`."""
+    def load(self, config: Config, lengths: Pass) -> tuple[str, dict[str, Any]]:
+        """The LOAD of their `Rows`, and the compile options that go with it."""
+        options = dict(config.options)
         if self._lowering.on_cube:
-            inside = shape.length != "short" and lengths.least >= config.block_n
-            return "whole" if inside else "staged"
+            if lengths.least >= config.block_n:
+                return "whole", options
+            return "staged", self._lowering.unpipelined(options)
         if config.descriptors and all(self._geometries):
-            return "ragged" if self._packed else "descriptor"
-        return "masked"
+            return "ragged" if self._packed else "descriptor", options
+        if config.descriptors:
+            options.pop("maxnreg", None)  # Pointers take registers of their own.
+        return "masked", options
 
     def pointers(self, load: str, config: Config, first: Tensor, second: Tensor) -> tuple[Any, Any]:
         """What the kernel takes for them."""

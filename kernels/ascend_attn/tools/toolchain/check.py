@@ -43,10 +43,10 @@ class Checked:
 
     @property
     def vector_ops_per_score(self) -> float | None:
-        listing, values = self.report.listing, self.launch.arguments
-        if listing is None or not listing.has_cube or not listing.per_trip.vector_ops:
+        listing, config = self.report.listing, self.launch.config
+        if not config or not listing or not listing.has_cube or not listing.per_trip.vector_ops:
             return None
-        scores = values["BLOCK_M"] * values["BLOCK_N"]
+        scores = config.block_m * config.block_n
         return round(float(listing.per_trip.vector_ops * listing.vector_cores / scores), 1)
 
     def faults(self, floor: Floor | None = None) -> list[str]:
@@ -56,6 +56,10 @@ class Checked:
             return [str(self.report.error)]
         if floor is None:
             floor = workloads.floor(shape, self.release) if shape else Floor()
+        if any(
+            str(x) == "staged" for name, x in self.launch.arguments.items() if "LOAD" in name
+        ):  # It must not be pipelined, and is short.
+            floor = Floor(both_vector_cores=floor.both_vector_cores)
         small = config and (config.block_m < floor.block_m or config.block_n < floor.block_n)
         found = {
             "a scalar loop over a tile": listing.scalar_loops > 0,

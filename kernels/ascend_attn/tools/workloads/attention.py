@@ -175,7 +175,8 @@ class Attention(Workload):
 
 class AttentionSuite(Suite):
     def _call(self, shape: ShapeClass, len_k: int, *features: str) -> Attention:
-        return Attention(shape.op, shape.dtype, Size(1, 2, 1, 144, len_k, shape.head_dim), features)
+        size = Size(1, 2, 1, len_k, len_k, shape.head_dim)  # With fewer queries, keys are hidden.
+        return Attention(shape.op, shape.dtype, size, features)
 
     def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
         batch, length = _TYPICAL_SIZES[shape.length]
@@ -197,6 +198,8 @@ class AttentionSuite(Suite):
             yield self._call(shape, ragged, *_TYPICAL_FEATURES[shape.mask])
         if shape.mask in heaviest:
             yield self._call(shape, ragged, *heaviest[shape.mask])
+        if shape.length == "short" and self.tunable is FLASH:  # These keys fill a tile.
+            yield self._call(shape, 255, *heaviest.get(shape.mask, _TYPICAL_FEATURES[shape.mask]))
 
     def cases(self) -> Iterator[Workload]:
         def case(

@@ -68,6 +68,13 @@ class Cached(Workload):
         if self.page:
             order = torch.randperm(slots[0], generator=torch.Generator().manual_seed(0))
             call["block_table"] = order.view(batch, width).int().to(device)
+        if "junk" in self.features and self.op != PAGED_INT8.name:  # In every slot past a length.
+            unused = torch.arange(width * slots[1]) >= (len_k - shorter)[:, None]
+            pages = order if self.page else slice(None)
+            junk = torch.zeros(slots[:2], dtype=torch.bool)
+            junk[pages] = unused.view(slots[:2])
+            for name in ("k_cache", "v_cache"):
+                call[name].masked_fill_(junk.to(device)[..., None, None], math.nan)
         for name in "kv" if self.op == PAGED_INT8.name else "":
             call[f"{name}_cache"] = (call[f"{name}_cache"] * 32).clamp(-127, 127).to(torch.int8)
             scales = normal(kv_heads, dim) if "static" in self.features else normal(*slots)
@@ -187,7 +194,11 @@ class CachedSuite(Suite):
 
         def case(len_q: int, page: int, *features: str, dtype: str = "bf16") -> Cached:
             return Cached(
-                op, dtype, Size(2, 8, kv_heads, len_q, 333, dim), page, (*features, "uneven")
+                op,
+                dtype,
+                Size(2, 8, kv_heads, len_q, 333, dim),
+                page,
+                (*features, "uneven", "junk"),
             )
 
         yield case(1, 128, "whole")

@@ -11,7 +11,7 @@ import triton.language as tl
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.devices.interpreter import InterpreterDevice, InterpreterWarning
 from ascend_attn.tiles.records import kernel
-from ascend_attn.tiles.schedule import pick_task, visible_tiles
+from ascend_attn.tiles.schedule import deal_task, fold_task, visible_tiles
 
 WALK = ("tasks", "len_q", "len_k", "first", "last", "BLOCK_M", "BLOCK_N")
 """The arguments of a kernel that walks keys with `tiles.schedule`."""
@@ -32,8 +32,9 @@ def _count_tiles(
 ) -> None:
     slots = tl.program_id(0) + tl.arange(0, ROUNDS) * tl.num_programs(0)
     blocks = tl.cdiv(len_q, BLOCK_M)
-    block = pick_task(slots, tasks, blocks)[1] if FOLDED else slots % blocks
-    tiles = visible_tiles(block * BLOCK_M, len_q, len_k, first, last, BLOCK_M, BLOCK_N, True)[1]
+    block = fold_task(deal_task(slots, tasks), blocks)[1] if FOLDED else slots % blocks
+    height = tl.minimum(len_q - block * BLOCK_M, BLOCK_M)
+    tiles = visible_tiles(block * BLOCK_M, height, len_k, first, last, BLOCK_N, True)[1]
     tl.store(counts_ptr + slots, tl.where(slots < tasks, tiles, 0))
 
 
@@ -45,7 +46,7 @@ def tiles_by_core(arguments: Mapping[str, Any], cores: int, folded: bool = True)
     walk = {name: arguments[name] for name in WALK}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", InterpreterWarning)
-        device.bind(_count_tiles, "cube", {}, **walk, ROUNDS=rounds, FOLDED=folded)(counts)
+        device.bind(_count_tiles, "cube", {}, **walk, ROUNDS=rounds, FOLDED=folded)(counts=counts)
     return counts
 
 

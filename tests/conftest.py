@@ -1,11 +1,13 @@
 """The suite runs on this machine's NPU or GPU, or else in the interpreter.
 
-A test that takes the `backend` fixture also runs on the Ascend-lowered IR, and on a CPU also with
-NVIDIA's tile primitives.
+A test that takes the `backend` fixture also runs on the emulator, and on a CPU also with NVIDIA's
+tile primitives. The emulator needs a compilation per kernel variant, so only a sample of those
+tests runs without `--slow`.
 """
 
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import math
 import os
@@ -19,9 +21,8 @@ from hypothesis import HealthCheck, settings
 from ascend_attn import devices
 from ascend_attn.config import lookup
 from ascend_attn.devices.cuda import cuda_target
+from ascend_attn.testing import emulate
 from ascend_attn.tools.toolchain.install import ToolchainError, find_compiler
-from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
-from support import lowered
 from support.attention import DEVICE
 from support.strict import strict
 
@@ -42,26 +43,35 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-ascend",
         action="store_true",
-        help="fail, and do not skip, when the Ascend toolchain or MLIR 19 is missing",
+        help="fail, and do not skip, when the Ascend toolchain is missing",
     )
+
+
+def _sampled(item, one_in):
+    """Whether a test is in a sample. Adding or moving other tests never changes the answer."""
+    return int(hashlib.sha256(item.nodeid.encode()).hexdigest(), 16) % one_in == 0
+
+
+def _is_emulated(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("backend") == "emulated"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The short pass is what depends on the versions of torch and Triton, and a sample."""
-    for index, item in enumerate(items):
+    for item in items:
         sensitive = item.path.stem in ("test_ops", "test_interpreter", "test_nvidia_builds")
-        if sensitive or index % 12 == 0:
+        if sensitive or _sampled(item, 12):
             item.add_marker("short")
+        if _is_emulated(item) and not _sampled(item, 23):
+            item.add_marker("slow")
 
 
-def _missing_for_ascend(needs_mlir):
+def _missing_for_ascend():
     try:
         find_compiler()
     except ToolchainError as error:
         return str(error)
-    if needs_mlir and (tools := lowered.missing_tools()):
-        return f"{', '.join(tools)} missing: install Debian's {lowered.PACKAGES}"
     return None
 
 
@@ -69,10 +79,10 @@ def pytest_runtest_setup(item):
     marked = item.get_closest_marker
     if marked("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
-    if (marked("ascend") or marked("lowered")) and (why := _missing_for_ascend(marked("lowered"))):
+    if marked("ascend") and (why := _missing_for_ascend()):
         (pytest.fail if item.config.getoption("--require-ascend") else pytest.skip)(why)
-    if marked("lowered") and DEVICE.type != "cpu":
-        pytest.skip("the lowered IR stands in for a device, and this machine has one")
+    if _is_emulated(item) and DEVICE.type != "cpu":
+        pytest.skip("the emulator stands in for a device, and this machine has one")
     if marked("upstream") and "nvidia" not in triton.backends.backends:
         pytest.skip("needs upstream Triton")
     if marked("accelerator") and DEVICE.type == "cpu":
@@ -83,8 +93,6 @@ def pytest_runtest_setup(item):
 
 @functools.cache
 def _backend(name):
-    if name == "lowered":
-        return lowered.LoweredNpu(PARTS[DEFAULT_PART])
     if name == "nvidia":
         return strict(cuda_target(90, 6), descriptors=False, gathers=hasattr(tl, "gather"))
     return strict()
@@ -123,12 +131,12 @@ def _isolated(request, monkeypatch):
     params=[
         "default",
         *(["nvidia"] if DEVICE.type == "cpu" else []),
-        pytest.param("lowered", marks=pytest.mark.lowered),
+        pytest.param("emulated", marks=pytest.mark.ascend),
     ]
 )
 def backend(request, _isolated):
     if request.param == "default":
         yield request.param
     else:
-        with devices.using(_backend(request.param)):
+        with emulate() if request.param == "emulated" else devices.using(_backend("nvidia")):
             yield request.param

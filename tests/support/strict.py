@@ -60,7 +60,14 @@ class StrictInterpreter(InterpreterDevice):
             super().interpret(kernel, programs, *args)
 
 
+def changed(target, **changes):
+    """`target` with other values for some of its own fields or its lowering's."""
+    own = {name: changes.pop(name) for name in vars(target).keys() & changes.keys()}
+    lowering = dataclasses.replace(target.lowering, **changes)
+    return dataclasses.replace(target, lowering=lowering, **own)
+
+
 def strict(target=None, **changes):
     """A strict interpreter for `target`, or else for a 20-core Ascend, with some facts changed."""
     target = target or ascend_target("cpu", 20, 40)
-    return StrictInterpreter(dataclasses.replace(target, assembly=False, **changes))
+    return StrictInterpreter(changed(target, assembly=False, **changes))

@@ -23,7 +23,7 @@ from ascend_attn.tools.toolchain.parts import PARTS
 from support.configs import entry_for
 from support.strict import strict
 
-VERSION_1 = Path(__file__).parent / "data" / "configs_v1.json"
+VERSION_1 = Path(__file__).parents[1] / "data" / "configs_v1.json"
 """A file as users stored it. It never changes, and every release has to read it whole."""
 B3, B1 = ascend_target("Ascend910B3", 20, 40), ascend_target("Ascend910B1", 24, 48)
 CAUSAL = ShapeClass("flash_attention", "bf16", 128, "causal", "long")

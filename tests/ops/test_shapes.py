@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_attn import devices, flash_attention, int8_attention
 from ascend_attn.config.shapes import Config
-from ascend_attn.launchers import flash, int8
+from ascend_attn.ops import registry
 from support.attention import (
     DEVICE,
     DTYPES,
@@ -97,9 +97,9 @@ def test_any_stride_on_an_axis_of_size_one(check):
     check(q, x[:, :1], x[:, :1])
 
 
-@pytest.mark.parametrize("launcher", [flash.flash_attention, int8.int8_attention])
+@pytest.mark.parametrize("op", ["flash_attention", "int8_attention"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_views_with_dense_rows_are_not_copied(launcher, dim):
+def test_views_with_dense_rows_are_not_copied(op, dim):
     inputs = [VIEWS["fused"](x) for x in qkv(20, 70, dim, heads=2)]
     mask = (randn(20, 70) > 0).expand(1, 2, 20, 70)
     storages = {x.untyped_storage().data_ptr() for x in (*inputs, mask)}
@@ -115,7 +115,7 @@ def test_views_with_dense_rows_are_not_copied(launcher, dim):
             return func(*args, **kwargs or {})
 
     with Watch():
-        launcher(*inputs, mask)
+        registry._launchers[op](*inputs, mask)
     assert set(readers) == {torch.ops.aten.new_empty.default}
 
 
@@ -138,10 +138,10 @@ def test_batch_65536(check):
     check(*qkv(2, 3, batch=65536))
 
 
-@pytest.mark.lowered
+@pytest.mark.ascend
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["lowered"], indirect=True)
-def test_batch_65536_on_the_lowered_ir(backend):
+@pytest.mark.parametrize("backend", ["emulated"], indirect=True)
+def test_batch_65536_on_the_emulator(backend):
     with with_config("flash_attention", Config(16, 16)):
         check_flash(*qkv(2, 3, 2, batch=65536))
 

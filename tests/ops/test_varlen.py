@@ -11,10 +11,10 @@ from ascend_attn import (
     flash_attention_varlen,
     int8_attention,
     int8_attention_varlen,
-    reference,
 )
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.kernels import flash as flash_kernel
+from ascend_attn.tools import reference
 from ascend_attn.tools.toolchain.check import compile_launches
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.tools.toolchain.standin import StandInNpu
@@ -97,8 +97,6 @@ def test_many_short_sequences(op):
 
 @pytest.mark.parametrize("pv", ["int8", "float"])
 def test_int8_gives_each_sequence_its_own_statistics(backend, pv):
-    if pv == "float" and backend == "lowered":
-        pytest.skip("the same pointers as with int8")
     cu_q, cu_k = offsets([130, 0, 20, 5]), offsets([140, 6, 77, 0], start=2)
     used = ints(131, 6, 70, 0)
     q, k, v = packed_qkv(160, 230)

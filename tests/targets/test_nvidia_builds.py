@@ -1,7 +1,5 @@
 """Compiling for GPUs that are not there."""
 
-import dataclasses
-
 import pytest
 import torch
 
@@ -12,21 +10,24 @@ from ascend_attn.tools.workloads.attention import Attention
 from ascend_attn.tools.workloads.base import Size
 from ascend_attn.tools.workloads.rows import Rows
 from support.cross_compile import CrossCompiler, key_loop
+from support.strict import changed
 
 pytestmark = pytest.mark.upstream
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 def build(workload, capability, **changes):
-    device = CrossCompiler(dataclasses.replace(cuda_target(capability, 108), **changes))
+    device = CrossCompiler(changed(cuda_target(capability, 108), **changes))
     with devices.using(device):
         workload.prepare(torch.device("cpu"), values=False)()
     return device.kernels
 
 
 def test_the_conversions_are_on_below_sm_89():
-    assert [cuda_target(c, 1).to_float for c in (80, 86, 89, 90)] == ["magic"] * 2 + ["native"] * 2
-    assert [cuda_target(c, 1).to_int for c in (80, 86, 89, 90)] == [
+    assert [cuda_target(c, 1).lowering.to_float for c in (80, 86, 89, 90)] == ["magic"] * 2 + [
+        "native"
+    ] * 2
+    assert [cuda_target(c, 1).lowering.to_int for c in (80, 86, 89, 90)] == [
         "magic",
         "magic",
         "native",
@@ -53,7 +54,7 @@ def test_every_op_builds_on_this_triton(op):
     assert build(next(iter(workloads.suites()[op].cases())), 80)
 
 
-@pytest.mark.skipif(not cuda_target(90, 1).gathers, reason="needs Triton 3.6")
+@pytest.mark.skipif(not cuda_target(90, 1).lowering.gathers, reason="needs Triton 3.6")
 def test_nearby_widths_and_any_row_count_share_a_kernel():
     sizes = [(32, 77), (33, 77), (1, 65), (500, 79)]
     built = [build(Rows("softmax", "bf16", *size), 90)["whole_rows"] for size in sizes]

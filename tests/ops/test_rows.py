@@ -79,11 +79,9 @@ def test_rows_that_fit(backend, kind, rows, width, dtype):
 @pytest.mark.tails
 @each_kind
 def test_the_edges_of_tiles_and_parts(backend, kind):
-    # On a CPU the lowered IR adds a tile's values one by one, which shows in an fp32 result.
-    dtype = FP16 if backend == "lowered" else FP32
     with small_tiles(kind):
         for width in (511, 512, 513, 2048, 2049, 4500):
-            x = matrix(2, width, dtype)
+            x = matrix(2, width, FP32)
             x[0, -1] = 100  # Losing the last column would change every other.
             check(kind, x)
 
@@ -92,7 +90,7 @@ def test_the_edges_of_tiles_and_parts(backend, kind):
 @each_kind
 @pytest.mark.parametrize("width", [15, 17, 255, 257, 288, 289, 4097, 4607, 4609])
 def test_odd_widths_on_each_side_of_a_method_or_a_bucket(backend, kind, width):
-    if backend == "lowered":
+    if backend == "emulated":
         pytest.skip("these edges are NVIDIA's")
     x = conditioned(kind, matrix(35 if width < 300 else 2, width, BF16))
     x[:, -1] = 8  # Losing the last column would change every other.

@@ -377,7 +377,7 @@ def test_causal_steps_cover_the_triangle_once_and_are_balanced(size):
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the example would need a device for each rank")
 def test_the_manuals_example_runs_under_torchrun(tmp_path):
-    page = (Path(__file__).parents[1] / "docs/distributed.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text("utf-8")
     script = tmp_path / "example.py"
     script.write_text(re.search(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1])
     with socket.create_server(("127.0.0.1", 0)) as free:

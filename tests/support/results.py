@@ -1,16 +1,6 @@
-"""The dtype, shape and memory order of what each op returns, as released.
+"""A call of each op, with tensors that are laid out like its released results."""
 
-Inductor writes these into the graphs that it caches on disk, under a key that names only the op and
-its arguments. After an upgrade that changed one, such a graph would fail or misread the result. So
-an op that needs another layout, even of an opaque result, needs another name.
-"""
-
-import pytest
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_leaves
-
-import ascend_attn.ops  # noqa: F401
 
 
 def f16(*shape):
@@ -27,10 +17,6 @@ def i8(*shape):
 
 def i32(*shape):
     return torch.empty(shape, dtype=torch.int32)
-
-
-def layouts(tensors):
-    return [(x.dtype, tuple(x.shape), x.stride() if x.numel() else None) for x in tensors]
 
 
 Q, K, V = f16(2, 6, 5, 72), f16(2, 3, 130, 72), f16(2, 3, 130, 40)
@@ -77,17 +63,3 @@ CASES = [
     ("quantize_absmax", (COLUMNS,), {"block": 128}, (i8(7, 300), f32(7, 3))),
     ("_no_backward", (Q, "op"), {}, [f16()]),
 ]
-
-
-@pytest.mark.short
-@pytest.mark.parametrize(("name", "args", "options", "want"), CASES, ids=[c[0] for c in CASES])
-def test_the_fake_result(name, args, options, want):
-    """`opcheck` holds each real op to its fake."""
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        got = getattr(torch.ops.ascend_attn, name)(*args, **options)
-    assert layouts(x for x in tree_leaves(got) if x is not None) == layouts(want)
-
-
-def test_every_op_has_a_case():
-    ops = {name for name in torch._C._dispatch_get_all_op_names() if "ascend_attn::" in name}
-    assert ops == {f"ascend_attn::{name}" for name, *_ in CASES}

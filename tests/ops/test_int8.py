@@ -7,13 +7,8 @@ import weakref
 import pytest
 import torch
 
-from ascend_attn import (
-    activations,
-    int8_attention,
-    int8_attention_prequantized,
-    quantize_kv,
-    reference,
-)
+from ascend_attn import int8_attention, int8_attention_prequantized, quantize_kv
+from ascend_attn.tools import activations, reference
 from support.attention import DEVICE, DTYPES, assert_same_bits, check_int8, qkv, randn
 
 both_modes = pytest.mark.parametrize("pv", ["int8", "float"])

@@ -29,8 +29,8 @@ from ascend_attn.tools.toolchain.standin import Driver, StandInNpu
 from ascend_attn.tools.workloads.attention import Attention
 from ascend_attn.tools.workloads.base import Floor, Size
 from support.process import python
+from support.results import CASES
 from support.vendor import PRINTED, fake_compiler
-from test_result_layouts import CASES
 
 pytestmark = pytest.mark.ascend
 B3 = PARTS["Ascend910B3"]

@@ -38,7 +38,10 @@ SIGNATURES = {
     "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None "
     "cache_seqlens=None cache_batch_idx=None cache_leftpad=None block_table=None "
     "softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 rotary_interleaved=True "
-    "alibi_slopes=None num_splits=0 return_softmax_lse=False",
+    "alibi_slopes=None num_splits=0 return_softmax_lse=False qv=None page_table=None "
+    "cu_seqlens_q=None cu_seqlens_k_new=None max_seqlen_q=None rotary_seqlens=None q_descale=None "
+    "k_descale=None v_descale=None attention_chunk=0 scheduler_metadata=None pack_gqa=None "
+    "sm_margin=0",
     "npu_fusion_attention": "query key value head_num input_layout pse=None padding_mask=None "
     "atten_mask=None scale=1.0 keep_prob=1.0 pre_tockens=2147483647 next_tockens=2147483647 "
     "inner_precise=0 prefix=None actual_seq_qlen=None actual_seq_kvlen=None sparse_mode=0 "
@@ -47,7 +50,9 @@ SIGNATURES = {
     "scaled_dot_product_attention": "query key value attn_mask=None dropout_p=0.0 "
     "is_causal=False scale=None enable_gqa=False",
     "sageattn": "q k v tensor_layout='HND' is_causal=False sm_scale=None return_lse=False "
-    "attn_mask=None dropout_p=0.0 scale=None pv='int8'",
+    "attn_mask=None dropout_p=0.0 scale=None pv='int8' smooth_k=True",
+    "sageattn_varlen": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k is_causal=False "
+    "sm_scale=None smooth_k=True pv='int8'",
 }
 
 

@@ -30,6 +30,15 @@ LONGEST = {"max_seqlen_q": 16, "max_seqlen_k": 16}
 MASK = torch.zeros(16, 16, dtype=torch.bool, device=DEVICE)
 ENDS = {"actual_seq_qlen": [16], "actual_seq_kvlen": [16]}
 BAND = {"head_num": 1, "atten_mask": MASK}
+PAGED_BAND = {
+    "input_layout": "TND",
+    "actual_seq_lengths": [16],
+    "actual_seq_lengths_kv": [16],
+    "block_table": CU[None, :1],
+    "block_size": 16,
+    "sparse_mode": 4,
+    "atten_mask": MASK[:1, :1].expand(2048, 2048),
+}
 CALLS = [  # A valid call of each function that takes a number.
     (ascend_attn.flash_attention, (X, X, X), {}),
     (ascend_attn.int8_attention, (X, X, X), {}),
@@ -55,7 +64,10 @@ CALLS = [  # A valid call of each function that takes a number.
     (compat.npu_fusion_attention, (X, X, X), BAND | {"input_layout": "BSND"}),
     (compat.npu_fusion_attention, (X[:, :, 0],) * 3, BAND | {"input_layout": "BSH"}),
     (compat.npu_fusion_attention, (PACKED,) * 3, BAND | ENDS | {"input_layout": "TND"}),
+    (compat.npu_fused_infer_attention_score, (X[:, :, 0],) * 3, {"atten_mask": MASK}),
+    (compat.npu_fused_infer_attention_score, (PACKED, X[:, :, 0], X[:, :, 0]), PAGED_BAND),
     (compat.sageattn, (X, X, X), {}),
+    (compat.sageattn_varlen, (PACKED, PACKED, PACKED, CU, CU), LONGEST),
     (compat.scaled_dot_product_attention, (X, X, X), {}),
 ]
 

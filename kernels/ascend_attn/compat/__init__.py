@@ -9,8 +9,9 @@ from ascend_attn.compat.flash_attn import (
     flash_attn_varlen_qkvpacked_func,
 )
 from ascend_attn.compat.fusion import npu_fusion_attention
+from ascend_attn.compat.infer import npu_fused_infer_attention_score
 from ascend_attn.compat.kvcache import flash_attn_with_kvcache
-from ascend_attn.compat.sage import sageattn
+from ascend_attn.compat.sage import sageattn, sageattn_varlen
 from ascend_attn.compat.sdpa import override_sdpa, scaled_dot_product_attention
 
 __all__ = [
@@ -21,8 +22,10 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "npu_fused_infer_attention_score",
     "npu_fusion_attention",
     "override_sdpa",
     "sageattn",
+    "sageattn_varlen",
     "scaled_dot_product_attention",
 ]

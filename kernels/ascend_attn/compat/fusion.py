@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import Layout, check_tensors, is_integer, is_outside, number, refuse
-from ascend_attn.problems.checks import LARGEST_INDEX, check_broadcasts, check_choice, shown
+from ascend_attn.api.arguments import Layout, check_tensors, is_integer, number, refuse
+from ascend_attn.compat.npu import TRIANGLE, UNBOUNDED, Band, check_absent, not_the_triangle
+from ascend_attn.problems.checks import check_broadcasts, check_choice, shown
 
-_UNBOUNDED = 2**31 - 1
-_COMPRESSED_MASK = (2048, 2048)
 _STATISTIC_COPIES = 8
 _SPARSE_MODES: Any = range(5)
 _PRECISIONS: Any = range(3)
@@ -31,8 +30,8 @@ def npu_fusion_attention(
     atten_mask: Tensor | None = None,
     scale: float = 1.0,
     keep_prob: float = 1.0,
-    pre_tockens: int = _UNBOUNDED,
-    next_tockens: int = _UNBOUNDED,
+    pre_tockens: int = UNBOUNDED,
+    next_tockens: int = UNBOUNDED,
     inner_precise: int = 0,
     prefix: Sequence[int] | None = None,
     actual_seq_qlen: Sequence[int] | None = None,
@@ -57,7 +56,7 @@ def npu_fusion_attention(
     check_choice("input_layout", input_layout, *_AXES)
     check_choice("sparse_mode", sparse_mode, *_SPARSE_MODES)
     check_choice("inner_precise", inner_precise, *_PRECISIONS)
-    _check_absent(
+    check_absent(
         "in this adapter", padding_mask=padding_mask, prefix=prefix, dropout_mask=dropout_mask
     )
     integers = {"head_num": head_num, "pre_tockens": pre_tockens, "next_tockens": next_tockens}
@@ -79,7 +78,7 @@ def npu_fusion_attention(
         options["dropout_p"] = 1 - keep_prob
 
     if input_layout == "TND":
-        _check_absent("with input_layout='TND'", pse=pse)
+        check_absent("with input_layout='TND'", pse=pse)
         check_choice("softmax_layout", softmax_layout, "", "TND")
         cu_q, cu_k = _boundaries(actual_seq_qlen, actual_seq_kvlen, q.shape[0], k.shape[0])
         out, lse = _packed(q, k, v, cu_q, cu_k, mask, band, options)
@@ -88,7 +87,7 @@ def npu_fusion_attention(
         scores = head_num * sum(a * b for a, b in zip(_lengths(cu_q), _lengths(cu_k), strict=True))
     else:
         lengths = {"actual_seq_qlen": actual_seq_qlen, "actual_seq_kvlen": actual_seq_kvlen}
-        _check_absent("unless input_layout is 'TND'", **lengths)
+        check_absent("unless input_layout is 'TND'", **lengths)
         check_choice("softmax_layout", softmax_layout, "")
         layout: Layout = "BHSD" if input_layout == "BNSD" else "BSHD"
         axis = layout.index("S")
@@ -103,38 +102,6 @@ def npu_fusion_attention(
 
     softmax_max = lse.unsqueeze(-1).expand(*lse.shape, _STATISTIC_COPIES).contiguous()
     return out, softmax_max, torch.ones_like(softmax_max), out.new_empty(0), 0, 0, scores
-
-
-class _Band:
-    """Each query sees from `before` keys before its position to `after` keys after it."""
-
-    def __init__(self, align: str, before: int = _UNBOUNDED, after: int = _UNBOUNDED) -> None:
-        self.align = align
-        # A negative side lies past the diagonal, so the band is measured from that edge instead.
-        self.shift = min(after, 0) - min(before, 0)
-        self.window = (
-            None if before >= _UNBOUNDED else before + self.shift,
-            None if after >= _UNBOUNDED else after - self.shift,
-        )
-
-    def options(self, len_q: int = 0, len_k: int = 0) -> dict[str, Any]:
-        """`flash_attention`'s keywords. The lengths matter only if there is a shift."""
-        if not self.shift:
-            return {"align": self.align, "window": self.window}
-        start = len_k - len_q if self.align == "bottom_right" else 0
-        if is_outside(start + self.shift, -LARGEST_INDEX, LARGEST_INDEX):
-            name = "pre_tockens" if self.shift > 0 else "next_tockens"
-            raise ValueError(
-                f"{name} is {shown(-abs(self.shift))}; accepted: a band that starts within 2^30 "
-                "keys of the diagonal"
-            )
-        return {"align": start + self.shift, "window": self.window}
-
-
-def _check_absent(when: str, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} is given; it must be None {when}")
 
 
 def _split_heads(
@@ -168,28 +135,18 @@ def _split_heads(
 
 def _visibility(
     atten_mask: Tensor | None, mode: int, before: int, after: int
-) -> tuple[Tensor | None, _Band]:
+) -> tuple[Tensor | None, Band]:
     """A mask in which True attends, and the band that the sparse mode adds to it."""
     if atten_mask is None:  # The original then computes every score, whatever the mode.
-        return None, _Band("top_left")
+        return None, Band()
     if atten_mask.dtype not in (torch.bool, torch.uint8):
         raise TypeError(f"atten_mask has dtype {atten_mask.dtype}; accepted: bool or uint8")
-    if mode in (0, 4) and before + after < 0:
-        raise ValueError(
-            f"pre_tockens is {shown(before)} and next_tockens {shown(after)}; their sum cannot be "
-            "negative"
-        )
+    band = Band.of_mode(mode, before, after, ("pre_tockens", "next_tockens"))
     if mode < 2:
-        band = _Band("top_left", before, after) if mode == 0 else _Band("top_left")
         return atten_mask.logical_not(), band
-    if atten_mask.shape != _COMPRESSED_MASK:
-        raise ValueError(
-            f"atten_mask has shape {tuple(atten_mask.shape)}; sparse_mode={mode} takes the "
-            f"{_COMPRESSED_MASK} triangle, and modes 0 and 1 take a mask of your own"
-        )
-    if mode == 4:
-        return None, _Band("bottom_right", before, after)
-    return None, _Band("top_left" if mode == 2 else "bottom_right", after=0)
+    if atten_mask.shape != TRIANGLE:
+        raise not_the_triangle(atten_mask, mode)
+    return None, band
 
 
 def _with_pse(
@@ -242,7 +199,7 @@ def _packed(
     cu_q: list[int],
     cu_k: list[int],
     mask: Tensor | None,
-    band: _Band,
+    band: Band,
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
     lens_q, lens_k = _lengths(cu_q), _lengths(cu_k)

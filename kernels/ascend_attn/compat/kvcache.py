@@ -1,16 +1,22 @@
-"""flash-attn 2's `flash_attn_with_kvcache`."""
+"""`flash_attn_with_kvcache`, with flash-attn 2's arguments and flash-attn 3's keywords."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import check_tensors, is_integer, is_outside
+from ascend_attn.api.arguments import check_tensors, integer, is_integer, is_outside, typed
+from ascend_attn.compat.appending import Tokens, rotate, slots, within
 from ascend_attn.compat.flash_attn import WindowSize, score_options, their_lse
+from ascend_attn.compat.npu import check_absent
+from ascend_attn.compat.spans import Spans
 from ascend_attn.ops.registry import without_backward
-from ascend_attn.problems.checks import INDEX_DTYPES, check_softcap, shown
+from ascend_attn.problems.checks import INDEX_DTYPES, check_like, check_shape, check_softcap, shown
 from ascend_attn.problems.requests import PAGE_MULTIPLE, check_splits
+
+_PACKED = "with cache_leftpad, or with attention_chunk on a cache that is not paged,"
+_LARGEST_ROPE = 128
 
 
 def flash_attn_with_kvcache(
@@ -33,68 +39,231 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    qv: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    attention_chunk: int = 0,
+    scheduler_metadata: Any = None,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
 ) -> Any:
-    """`append_kv`, then `paged_attention`. `cache_seqlens` does not count the new `k` and `v`."""
+    """`append_kv`, then `paged_attention`. `cache_seqlens` does not count the new `k` and `v`.
+
+    The keyword-only arguments are flash-attn 3's. `max_seqlen_q`, `scheduler_metadata` and
+    `pack_gqa` say how the original divides its work, and every value gives the same result here.
+    """
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    per_request = {"cache_batch_idx": cache_batch_idx, "cache_leftpad": cache_leftpad}
-    _check_shapes(4, q=q, k_cache=k_cache, v_cache=v_cache)
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    check_absent("in this adapter, which takes no FP8 inputs", **descales)
+    _check_tuning(max_seqlen_q, pack_gqa, sm_margin)
+    _check_apart(page_table=page_table, block_table=block_table)
+    named_table = {"block_table": block_table} if page_table is None else {"page_table": page_table}
+    (table,) = named_table.values()
+    _check_apart(cache_batch_idx=cache_batch_idx, **named_table)
+    _check_apart(cache_leftpad=cache_leftpad, **named_table)
+    _check_shapes(4 if cu_seqlens_q is None else 3, q=q)
+    _check_shapes(4, k_cache=k_cache, v_cache=v_cache)
     _check_together(k=k, v=v)
     _check_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
-    for name, x in per_request.items():
-        if x is not None and block_table is not None:
-            raise ValueError(f"{name} and block_table are both given; give only one of them")
+    page_size = k_cache.shape[1]
+    chunk = _chunk(attention_chunk, None if table is None else page_size, alibi_slopes)
+    # Only the packed kernel can start at a key that is not the first of a page.
+    is_packed = cache_leftpad is not None or (chunk > 0 and table is None)
     # `paged_attention` checks these too, but by then the cache has been written.
     check_splits(num_splits or None)
     if not torch.compiler.is_compiling():
         check_softcap(options["softcap"])
-    if cache_leftpad is not None and num_splits not in (0, 1):
-        raise ValueError(f"num_splits is {num_splits}; with cache_leftpad it must be 0 or 1")
+    if table is not None and page_size % PAGE_MULTIPLE:
+        raise ValueError(
+            f"k_cache has page size {page_size}; accepted with a {next(iter(named_table))}: a "
+            f"multiple of {PAGE_MULTIPLE}"
+        )
+    if is_packed and num_splits not in (0, 1):
+        raise ValueError(f"num_splits is {num_splits}; {_PACKED} it must be 0 or 1")
+    if qv is not None:
+        _check_qv(qv, q, v_cache, is_packed, alibi_slopes)
     if k is not None and cache_seqlens is None:
         raise ValueError("k and v are given, so cache_seqlens must say where they go")
-    if k is None and rotary_cos is not None:
-        raise ValueError("rotary_cos is given; it applies only along with new k and v")
+    if k is None:
+        check_absent(
+            "without new k and v", rotary_cos=rotary_cos, cu_seqlens_k_new=cu_seqlens_k_new
+        )
+    if rotary_cos is None:
+        check_absent("without rotary_cos and rotary_sin", rotary_seqlens=rotary_seqlens)
 
-    batch, page_size = q.shape[0], k_cache.shape[1]
-    _check_indices(batch, 1, **per_request)
-    _check_indices(batch, 2, block_table=block_table)
-    if block_table is None and cache_batch_idx is None:
+    batch = q.shape[0] if cu_seqlens_q is None else _count_requests(cu_seqlens_q)
+    _check_indices(batch + 1, 1, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new)
+    _check_indices(batch, 1, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad)
+    _check_indices(batch, 1, rotary_seqlens=rotary_seqlens)
+    _check_indices(batch, 2, **named_table)
+    capacity = page_size * (1 if table is None else table.shape[1])
+    lengths = _lengths(capacity if cache_seqlens is None else cache_seqlens, batch, q.device)
+    if cache_batch_idx is not None:  # Choosing rows of a cache is paging with one page for each.
+        table = cache_batch_idx[:, None]
+    elif table is None:
+        if k_cache.shape[0] < batch:
+            raise ValueError(f"k_cache has {len(k_cache)} rows; for q's requests it needs {batch}")
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    capacity = page_size * (1 if block_table is None else block_table.shape[1])
-    lengths: Any = capacity if cache_seqlens is None else cache_seqlens
-    if is_integer(lengths):
-        if is_outside(lengths, -(2**31), 2**31 - 1):
-            raise ValueError(f"cache_seqlens is {shown(lengths)}; accepted: what fits in int32")
-        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
-    _check_indices(batch, 1, cache_seqlens=lengths)
-    # Choosing rows of a cache is paging with one page for each request.
-    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
 
     if k is not None and v is not None:
-        _check_shapes(4, k=k, v=v)
-        positions = _positions(lengths, k.shape[1])
+        _check_new(k, v, batch, cu_seqlens_k_new)
+        new = Tokens.of(k, cu_seqlens_k_new)
         if rotary_cos is not None and rotary_sin is not None:
-            _check_rotary(rotary_cos, rotary_sin, capacity, q.shape[3])
-            is_ordered = causal or options["window"] != (None, None)
-            q_positions = _positions(lengths, q.shape[1] if is_ordered else 1)
-            q = _rotate(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
-            k = _rotate(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
-        slots = _slots(positions, table, page_size, capacity)
-        ascend_attn.append_kv(k.detach(), v.detach(), k_cache, v_cache, slots)
-        lengths = lengths + k.shape[1]
+            _check_rotary(rotary_cos, rotary_sin, capacity, q.shape[-1])
+            first = lengths if rotary_seqlens is None else rotary_seqlens
+            is_ordered = causal or options["window"] != (None, None) or chunk > 0
+            q_positions = Tokens.of(q, cu_seqlens_q).positions(first, advance=is_ordered)
+            q = rotate(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
+            k = rotate(k, rotary_cos, rotary_sin, new.positions(first), rotary_interleaved)
+        places = slots(new, lengths, table, page_size)
+        ascend_attn.append_kv(k.detach(), v.detach(), k_cache, v_cache, places)
+        lengths = lengths + (k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
 
-    if cache_batch_idx is not None and (cache_leftpad is not None or page_size % PAGE_MULTIPLE):
-        exists, rows = _within(cache_batch_idx, k_cache.shape[0])
+    if cache_batch_idx is not None and (is_packed or page_size % PAGE_MULTIPLE):
+        exists, rows = within(cache_batch_idx, k_cache.shape[0])
         k_cache, v_cache, table, lengths = k_cache[rows], v_cache[rows], None, lengths * exists
-    if cache_leftpad is None:
-        out, lse = ascend_attn.paged_attention(
-            q, k_cache, v_cache, lengths, table, num_splits=num_splits or None, **options
-        )
+    call = _Call(q, qv, k_cache, v_cache, lengths, table, cu_seqlens_q, num_splits or None, options)
+    out, lse = _in_spans(call, cache_leftpad, chunk) if is_packed or chunk else _from_cache(call)
+    if not return_softmax_lse:
+        return out
+    # A row with no visible key has +inf in flash-attn 2, and -inf in flash-attn 3.
+    third = (qv, page_table, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens)
+    return out, lse if chunk or any(x is not None for x in third) else their_lse(lse)
+
+
+class _Call(NamedTuple):
+    """What is left to do once the new tokens are in the cache."""
+
+    q: Tensor
+    qv: Tensor | None
+    k: Tensor
+    v: Tensor
+    lengths: Tensor
+    table: Tensor | None
+    cu_seqlens_q: Tensor | None
+    num_splits: int | None
+    options: dict[str, Any]
+
+
+def _from_cache(call: _Call) -> tuple[Tensor, Tensor]:
+    q, qv, k, v, lengths, table, cu_seqlens_q, num_splits, options = call
+    options = {**options, "cu_seqlens_q": cu_seqlens_q, "num_splits": num_splits}
+    if qv is None:
+        return ascend_attn.paged_attention(q, k, v, lengths, table, **options)
+    del options["alibi_slopes"]
+    if options["scale"] is None:
+        options["scale"] = (q.shape[-1] + qv.shape[-1]) ** -0.5
+    return ascend_attn.mla_attention(qv, q, v, k, lengths, table, **options)
+
+
+def _in_spans(call: _Call, padding: Tensor | None, chunk: int) -> tuple[Tensor, Tensor]:
+    shape, size, starts = call.q.shape[:-2], call.k.shape[1], call.cu_seqlens_q
+    if starts is None:
+        starts = torch.arange(shape[0] + 1, device=call.q.device) * shape[1]
+    capacity = size * (1 if call.table is None else call.table.shape[1])
+    spans = Spans.of(starts, call.lengths, padding, capacity)
+    if chunk:
+        spans = spans.in_chunks(chunk, shape[-1])
+    call = call._replace(
+        q=call.q.flatten(0, -3),
+        qv=None if call.qv is None else call.qv.flatten(0, -3),
+        lengths=spans.length.flatten(),
+        cu_seqlens_q=spans.cu_seqlens_q,
+    )
+    if call.table is None:
+        out, lse = _packed(call, spans)
     else:
-        # As `paged_attention`, with no autocast and no gradients: k and v would get none.
-        with torch.autocast(q.device.type, enabled=False):
-            result = _left_padded(q, k_cache, v_cache, lengths, cache_leftpad, options)
-        out, lse = (without_backward(x, "flash_attn_with_kvcache") for x in result)
-    return (out, their_lse(lse)) if return_softmax_lse else out
+        out, lse = _from_cache(call._replace(table=spans.table(call.table, size, chunk)))
+    return out.unflatten(0, shape), lse.unflatten(1, shape).movedim(0, -2)
+
+
+def _packed(call: _Call, spans: Spans) -> tuple[Tensor, Tensor]:
+    # As `paged_attention`, with no autocast and no gradients: k and v would get none.
+    with torch.autocast(call.q.device.type, enabled=False):
+        result = ascend_attn.flash_attention_varlen(
+            call.q,
+            call.k.flatten(0, 1),
+            call.v.flatten(0, 1),
+            spans.cu_seqlens_q,
+            spans.cu_seqlens_k(call.k.shape[1]),
+            seqused_k=call.lengths,
+            align="bottom_right",
+            **call.options,
+        )
+    out, lse = (without_backward(x, "flash_attn_with_kvcache") for x in result)
+    return out, lse
+
+
+def _lengths(given: Any, batch: int, device: torch.device) -> Tensor:
+    if is_integer(given):
+        if is_outside(given, -(2**31), 2**31 - 1):
+            raise ValueError(f"cache_seqlens is {shown(given)}; accepted: what fits in int32")
+        return torch.full((batch,), given, dtype=torch.int32, device=device)
+    _check_indices(batch, 1, cache_seqlens=given)
+    return given
+
+
+def _count_requests(cu_seqlens_q: Tensor) -> int:
+    _check_shapes(1, cu_seqlens_q=cu_seqlens_q)
+    if cu_seqlens_q.shape[0] < 2:
+        raise ValueError("cu_seqlens_q has no request; accepted: where each starts, then the end")
+    return cu_seqlens_q.shape[0] - 1
+
+
+def _chunk(chunk: Any, page_size: int | None, alibi_slopes: Tensor | None) -> int:
+    if is_outside(integer("attention_chunk", chunk, "an integer"), 0, 2**31 - 1):
+        raise ValueError(f"attention_chunk is {chunk}; accepted: 1 to 2^31 - 1, or 0 for none")
+    if chunk:
+        check_absent("with attention_chunk", alibi_slopes=alibi_slopes)
+    if chunk and page_size and chunk % page_size:
+        raise ValueError(
+            f"attention_chunk is {chunk}; accepted: a multiple of the page size, {page_size}"
+        )
+    return chunk
+
+
+def _check_tuning(max_seqlen_q: Any, pack_gqa: Any, sm_margin: Any) -> None:
+    is_scalar = isinstance(max_seqlen_q, Tensor) and max_seqlen_q.dim() == 0
+    if max_seqlen_q is not None and not is_scalar:
+        integer("max_seqlen_q", max_seqlen_q)
+    if pack_gqa is not None:
+        typed("pack_gqa", pack_gqa, bool)
+    if sm_margin != 0:
+        raise ValueError(f"sm_margin is {shown(sm_margin)}; accepted: 0, as no core is left free")
+
+
+def _check_qv(
+    qv: Tensor, q: Tensor, v_cache: Tensor, is_packed: bool, alibi_slopes: Tensor | None
+) -> None:
+    check_tensors(1, qv=qv)
+    check_absent("with qv", alibi_slopes=alibi_slopes)
+    if is_packed:
+        raise ValueError(f"qv is given; {_PACKED} it must be None")
+    check_like("qv", qv, q.device, q.dtype)
+    check_shape("qv", qv, "q's with v_cache's head size", *q.shape[:-1], v_cache.shape[3])
+    if v_cache.shape[2] != 1 or q.shape[-1] > _LARGEST_ROPE:
+        raise ValueError(
+            f"qv is given with {v_cache.shape[2]} key heads of size {q.shape[-1]}; accepted: one, "
+            f"of size up to {_LARGEST_ROPE}"
+        )
+
+
+def _check_new(k: Tensor, v: Tensor, batch: int, cu_seqlens_k_new: Tensor | None) -> None:
+    _check_shapes(4 if cu_seqlens_k_new is None else 3, k=k, v=v)
+    if cu_seqlens_k_new is None and k.shape[0] != batch:
+        raise ValueError(f"k has {k.shape[0]} rows; for q's requests it needs {batch}")
+
+
+def _check_apart(**pair: Tensor | None) -> None:
+    if all(x is not None for x in pair.values()):
+        raise ValueError(f"{' and '.join(pair)} are both given; give only one of them")
 
 
 def _check_shapes(axes: int, **tensors: Tensor) -> None:
@@ -109,15 +278,15 @@ def _check_together(**pair: Tensor | None) -> None:
         raise ValueError(f"only one of {' and '.join(pair)} is given; give both or neither")
 
 
-def _check_indices(batch: int, axes: int, **tensors: Tensor | None) -> None:
+def _check_indices(rows: int, axes: int, **tensors: Tensor | None) -> None:
     for name, x in tensors.items():
         if x is None:
             continue
         _check_shapes(axes, **{name: x})
         if x.dtype not in INDEX_DTYPES:
             raise TypeError(f"{name} has dtype {x.dtype}; accepted: int32 or int64")
-        if x.shape[0] != batch:
-            raise ValueError(f"{name} has {len(x)} rows; it needs one for each of q's {batch}")
+        if x.shape[0] != rows:
+            raise ValueError(f"{name} has {len(x)} rows; for q's requests it needs {rows}")
 
 
 def _check_rotary(cos: Tensor, sin: Tensor, capacity: int, dim: int) -> None:
@@ -127,54 +296,3 @@ def _check_rotary(cos: Tensor, sin: Tensor, capacity: int, dim: int) -> None:
             f"rotary_cos has shape {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)}; "
             f"accepted for both: [at least {capacity}, at most {dim // 2}]"
         )
-
-
-def _positions(first: Tensor, count: int) -> Tensor:
-    return first[:, None] + torch.arange(count, device=first.device)
-
-
-def _within(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Which indices are below `size`, and the indices with 0 for the rest."""
-    # Inductor 2.13 fails on a `clamp` of indices that it can compute.
-    valid = (index >= 0) & (index < size)
-    return valid, index * valid
-
-
-def _slots(positions: Tensor, table: Tensor | None, page_size: int, capacity: int) -> Tensor:
-    """Where each new token goes, or -1 if its request has no room, which spares the next one's."""
-    fits, inside = _within(positions, capacity)
-    if table is None:
-        pages = torch.arange(positions.shape[0], device=positions.device)[:, None]
-    else:
-        pages = table.gather(1, inside // page_size).long()
-    return torch.where(fits, pages * page_size + inside % page_size, -1)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    half = cos.shape[1]
-    _, rows = _within(positions, cos.shape[0])
-    cos, sin = (table[rows][:, :, None].float() for table in (cos, sin))
-    axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
-    a, b = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
-    return torch.cat([turned.to(x.dtype), x[..., 2 * half :]], -1)
-
-
-def _left_padded(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, padding: Tensor, options: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
-    """The caches' rows as packed sequences, each of which starts after its padding."""
-    (batch, len_q), size = q.shape[:2], k.shape[1]
-    rows = torch.arange(batch + 1, device=q.device)
-    padding = padding.clamp(0, size)
-    out, lse = ascend_attn.flash_attention_varlen(
-        q.flatten(0, 1),
-        k.flatten(0, 1),
-        v.flatten(0, 1),
-        rows * len_q,
-        rows * size + torch.nn.functional.pad(padding, (0, 1)),
-        seqused_k=(lengths.clamp(max=size) - padding).clamp(min=0),
-        align="bottom_right",
-        **options,
-    )
-    return out.unflatten(0, (batch, len_q)), lse.unflatten(1, (batch, len_q)).transpose(0, 1)

@@ -1,11 +1,11 @@
-"""SageAttention's `sageattn`."""
+"""SageAttention's `sageattn` and `sageattn_varlen`."""
 
 from typing import Any
 
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.api.arguments import PV, Layout, named_scale, typed
+from ascend_attn.api.arguments import PV, Layout, named_scale, on_host, typed
 from ascend_attn.problems.checks import shown
 
 _LAYOUTS: dict[str, Layout] = {"HND": "BHSD", "NHD": "BSHD"}
@@ -24,12 +24,15 @@ def sageattn(
     dropout_p: float = 0.0,
     scale: float | None = None,
     pv: PV = "int8",
+    smooth_k: bool = True,
 ) -> Any:
     """`sageattention.sageattn` on `int8_attention`.
 
     The original takes any further keyword and drops it. Callers often pass SDPA's, so `attn_mask`
-    and `scale` are applied here, and `dropout_p` must be 0.
+    and `scale` are applied here, and `dropout_p` must be 0. The keys are smoothed whatever
+    `smooth_k` says, which changes only the rounding.
     """
+    typed("smooth_k", smooth_k, bool)
     if tensor_layout not in _LAYOUTS:
         raise ValueError(f"tensor_layout is {shown(tensor_layout)}; accepted: 'HND' or 'NHD'")
     if dropout_p != 0:
@@ -48,4 +51,37 @@ def sageattn(
         pv=pv,
         layout=_LAYOUTS[tensor_layout],
         return_lse=return_lse,
+    )
+
+
+def sageattn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    *,
+    pv: PV = "int8",
+) -> Tensor:
+    """`sageattention.sageattn_varlen` on `int8_attention_varlen`, for [tokens, H, D] inputs.
+
+    The original takes any further keyword and drops it. Here that is an error.
+    """
+    typed("smooth_k", smooth_k, bool)
+    return ascend_attn.int8_attention_varlen(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q=on_host(max_seqlen_q),
+        max_seqlen_k=on_host(max_seqlen_k),
+        causal=typed("is_causal", is_causal, bool),
+        scale=named_scale("sm_scale", sm_scale),
+        pv=pv,
     )

@@ -1,0 +1,74 @@
+"""What torch_npu's attention functions have in common."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ascend_attn.api.arguments import is_outside
+from ascend_attn.problems.checks import LARGEST_INDEX, shown
+
+UNBOUNDED = 2**31 - 1
+TRIANGLE = (2048, 2048)
+"""The shape of the mask that sparse modes 2 to 4 take, whatever the lengths."""
+
+
+class Band(NamedTuple):
+    """Each query sees from `before` keys before its position to `after` keys after it.
+
+    `names` are what the caller calls those two sides.
+    """
+
+    align: str = "top_left"
+    before: int = UNBOUNDED
+    after: int = UNBOUNDED
+    names: tuple[str, str] = ("before", "after")
+
+    @staticmethod
+    def of_mode(mode: int, before: int, after: int, names: tuple[str, str]) -> "Band":
+        """The band of a `sparse_mode`, given that there is a mask."""
+        align = "top_left" if mode < 3 else "bottom_right"
+        if mode in (1, 2, 3):
+            return Band(align, UNBOUNDED, UNBOUNDED if mode == 1 else 0)
+        if before + after < 0:
+            raise ValueError(
+                f"{names[0]} is {shown(before)} and {names[1]} {shown(after)}; their sum cannot be "
+                "negative"
+            )
+        return Band(align, before, after, names)
+
+    @property
+    def shift(self) -> int:
+        """A negative side lies past the diagonal, so the band is measured from that edge."""
+        return min(self.after, 0) - min(self.before, 0)
+
+    @property
+    def window(self) -> tuple[int | None, int | None]:
+        return (
+            None if self.before >= UNBOUNDED else self.before + self.shift,
+            None if self.after >= UNBOUNDED else self.after - self.shift,
+        )
+
+    def options(self, len_q: int = 0, len_k: int = 0) -> dict[str, Any]:
+        """`flash_attention`'s keywords. The lengths matter only if there is a shift."""
+        if not self.shift:
+            return {"align": self.align, "window": self.window}
+        start = len_k - len_q if self.align == "bottom_right" else 0
+        if is_outside(start + self.shift, -LARGEST_INDEX, LARGEST_INDEX):
+            raise ValueError(
+                f"{self.names[self.shift < 0]} is {shown(-abs(self.shift))}; accepted: a band that "
+                "starts within 2^30 keys of the diagonal"
+            )
+        return {"align": start + self.shift, "window": self.window}
+
+
+def not_the_triangle(atten_mask: Tensor, mode: int) -> ValueError:
+    return ValueError(
+        f"atten_mask has shape {tuple(atten_mask.shape)}; sparse_mode={mode} takes the "
+        f"{TRIANGLE} triangle, and modes 0 and 1 take a mask of your own"
+    )
+
+
+def check_absent(when: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} is given; it must be None {when}")

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import ascend_attn
 from ascend_attn.api.arguments import check_tensors, on_host, typed
-from ascend_attn.problems.checks import shown
+from ascend_attn.compat.choice import Choice
 
 _NAME = "scaled_dot_product_attention"
 
@@ -21,6 +20,7 @@ _NAME = "scaled_dot_product_attention"
 class _Route(NamedTuple):
     function: Callable[..., Tensor]
     fast_path: bool
+    choice: Choice = Choice()
 
 
 _overrides: list[_Route] = []  # What was there before, then each open override.
@@ -39,17 +39,22 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention` on `flash_attention`."""
-    return _attend(False, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return attend(Choice(), query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 @contextlib.contextmanager
-def override_sdpa(int8: bool = False) -> Iterator[None]:
+def override_sdpa(int8: bool = False, *, fallback: bool = False) -> Iterator[None]:
     """Route PyTorch's SDPA to `flash_attention`, or to `int8_attention`, in every thread.
 
     It reaches calls through `torch.nn.functional`, modules that imported the function under its
     own name, and `nn.MultiheadAttention`.
+
+    Args:
+        int8: Whether to use `int8_attention`.
+        fallback: Whether a call that int8 cannot take goes to `flash_attention` and does not raise:
+            one with a head size over 256, with dropout, or with an input that needs a gradient.
     """
-    typed("int8", int8, bool)
+    choice = Choice(typed("int8", int8, bool), typed("fallback", fallback, bool))
 
     def replacement(
         query: Tensor,
@@ -62,14 +67,14 @@ def override_sdpa(int8: bool = False) -> Iterator[None]:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        return _attend(int8, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return attend(choice, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
     with _lock:
         if not _overrides:
             fast_path = torch.backends.mha.get_fastpath_enabled()
             _overrides.append(_Route(getattr(torch.nn.functional, _NAME), fast_path))
         # nn.MultiheadAttention's fast path is one C++ call that never reaches the function.
-        route = _Route(replacement, fast_path=False)
+        route = _Route(replacement, fast_path=False, choice=choice)
         _switch(_overrides[-1], route)
         _overrides.append(route)
     try:
@@ -83,6 +88,12 @@ def override_sdpa(int8: bool = False) -> Iterator[None]:
                 _overrides.clear()
 
 
+def current_choice() -> Choice:
+    """The options of the latest open `override_sdpa`, or its defaults."""
+    with _lock:
+        return _overrides[-1].choice if _overrides else Choice()
+
+
 def _switch(old: _Route, new: _Route) -> None:
     torch.backends.mha.set_fastpath_enabled(new.fast_path)
     for name, module in list(sys.modules.items()):
@@ -93,8 +104,8 @@ def _switch(old: _Route, new: _Route) -> None:
                 names[_NAME] = new.function
 
 
-def _attend(
-    int8: bool,
+def attend(
+    choice: Choice,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -104,11 +115,10 @@ def _attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
+    """SDPA on the kernel that `choice` picks."""
     scale, dropout_p = on_host(scale), on_host(dropout_p)
     options: dict[str, Any] = {"causal": typed("is_causal", is_causal, bool), "scale": scale}
     if dropout_p != 0:
-        if int8:
-            raise ValueError(f"dropout_p is {shown(dropout_p)}; int8 attention accepts only 0")
         options["dropout_p"] = dropout_p
     check_tensors(3, query=query, key=key, value=value)
     outer = _outer_axes(query, key, value, typed("enable_gqa", enable_gqa, bool))
@@ -133,8 +143,7 @@ def _attend(
             )
         if len(batch) > 1 and mask.dim() > 3:
             mask = _four_axes(mask, batch, _heads(mask))
-    attention = ascend_attn.int8_attention if int8 else ascend_attn.flash_attention
-    out = attention(q, k, v, mask, **options)
+    out = choice.attend(q, k, v, mask, **options)
     return out if len(outer) == 2 else out.view(*outer, *out.shape[2:])
 
 

@@ -1,0 +1,34 @@
+"""Choosing the kernel for a model's calls."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import ascend_attn
+from ascend_attn.problems.checks import LARGEST_INT8_DIM, shown
+
+
+class Choice(NamedTuple):
+    """The options of `override_sdpa`. The diffusers and ComfyUI adapters apply them too."""
+
+    int8: bool = False
+    fallback: bool = False
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
+        """The arguments and the result are those of `flash_attention`."""
+        dropout_p = options.get("dropout_p", 0.0)
+        if not self.int8 or (self.fallback and _is_beyond_int8(q, k, v, mask, dropout_p)):
+            return ascend_attn.flash_attention(q, k, v, mask, **options)
+        if dropout_p != 0:
+            raise ValueError(f"dropout_p is {shown(dropout_p)}; int8 attention accepts only 0")
+        return ascend_attn.int8_attention(q, k, v, mask, **options)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _is_beyond_int8(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
+    is_wide = max(q.shape[-1], v.shape[-1]) > LARGEST_INT8_DIM
+    return is_wide or dropout_p != 0 or needs_gradient(q, k, v, mask)

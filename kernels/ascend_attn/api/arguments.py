@@ -12,6 +12,7 @@ Align = Literal["top_left", "bottom_right"] | int
 Layout = Literal["BHSD", "BSHD", "BNSD", "BSND"]
 Window = tuple[int | None, int | None]
 PV = Literal["int8", "float"]
+PFormat = Literal["fp8_e4m3", "hif8"]
 
 
 def refuse(name: str, value: Any, accepted: str) -> TypeError:

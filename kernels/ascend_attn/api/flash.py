@@ -4,20 +4,21 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack, overload
 
 from ascend_attn.api.arguments import (
     Align,
     Layout,
+    PFormat,
     Window,
     check_tensors,
     geometry,
     number,
     typed,
 )
+from ascend_attn.api.keywords import FlashKeywords
 from ascend_attn.ops import flash as ops
 from ascend_attn.problems.flash import SEED_WORDS
-
-PFormat = Literal["fp8_e4m3", "hif8"]
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -41,6 +42,36 @@ def add_weight_options(
     return draw_seed(q.device)
 
 
+@overload
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[FlashKeywords],
+) -> Tensor: ...
+@overload
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[FlashKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[FlashKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def flash_attention(
     q: Tensor,
     k: Tensor,
@@ -58,7 +89,7 @@ def flash_attention(
     p_format: PFormat | None = None,
     layout: Layout = "BHSD",
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention, in memory linear in the length.
 
     A score is `softcap * tanh(scale * q.k / softcap)`, plus ALiBi, plus a float mask. A row with no

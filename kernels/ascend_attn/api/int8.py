@@ -1,8 +1,9 @@
 """Int8 attention."""
 
-from typing import Any
+from typing import Literal
 
 from torch import Tensor
+from typing_extensions import Unpack, overload
 
 from ascend_attn.api.arguments import (
     PV,
@@ -14,6 +15,7 @@ from ascend_attn.api.arguments import (
     refuse,
     typed,
 )
+from ascend_attn.api.keywords import Int8Keywords, PrequantizedKeywords
 from ascend_attn.ops import int8 as ops
 
 
@@ -28,6 +30,36 @@ class QuantizedKV:
         return f"QuantizedKV(B={batch}, Hkv={heads}, Sk={keys}, D={dim}, Dv={dim_v})"
 
 
+@overload
+def int8_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[Int8Keywords],
+) -> Tensor: ...
+@overload
+def int8_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[Int8Keywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def int8_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[Int8Keywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def int8_attention(
     q: Tensor,
     k: Tensor,
@@ -41,7 +73,7 @@ def int8_attention(
     pv: PV = "int8",
     layout: Layout = "BHSD",
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention with integer dots, for inference. It quantises float inputs, with D up to 256.
 
     `pv="float"` keeps the second dot in 16 bits, which is more accurate. The other arguments and
@@ -72,6 +104,33 @@ def quantize_kv(
     return QuantizedKV(ops.quantize_kv(k, v, key_mask, **options))
 
 
+@overload
+def int8_attention_prequantized(
+    q: Tensor,
+    kv: QuantizedKV,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[PrequantizedKeywords],
+) -> Tensor: ...
+@overload
+def int8_attention_prequantized(
+    q: Tensor,
+    kv: QuantizedKV,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[PrequantizedKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def int8_attention_prequantized(
+    q: Tensor,
+    kv: QuantizedKV,
+    attn_mask: Tensor | None = None,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[PrequantizedKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def int8_attention_prequantized(
     q: Tensor,
     kv: QuantizedKV,
@@ -83,7 +142,7 @@ def int8_attention_prequantized(
     window: Window | None = None,
     layout: Layout = "BHSD",
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`int8_attention` on the result of `quantize_kv`, with the same bits."""
     check_tensors(1, q=q, attn_mask=attn_mask)
     if not isinstance(kv, QuantizedKV):

@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack, overload
 
 from ascend_attn.api.arguments import (
+    PFormat,
     Window,
     check_tensors,
     geometry,
@@ -14,6 +16,7 @@ from ascend_attn.api.arguments import (
     refuse,
     typed,
 )
+from ascend_attn.api.keywords import MlaKeywords, PagedKeywords
 from ascend_attn.ops import serving as ops
 
 
@@ -28,6 +31,39 @@ def _options(causal: Any, scale: Any, window: Any, softcap: Any, num_splits: Any
     return options
 
 
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[PagedKeywords],
+) -> Tensor: ...
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[PagedKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[PagedKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -46,7 +82,7 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each request's latest tokens over its keys in a cache.
 
     A request's last query sits at its last key. No index is read on the host, so a page that does
@@ -88,6 +124,45 @@ def paged_attention(
     return (out, lse.contiguous()) if return_lse else out
 
 
+@overload
+def mla_attention(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    scale: float,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[MlaKeywords],
+) -> Tensor: ...
+@overload
+def mla_attention(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    scale: float,
+    return_lse: Literal[True],
+    **keywords: Unpack[MlaKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def mla_attention(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    latent_cache: Tensor,
+    rope_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None = None,
+    *,
+    scale: float,
+    return_lse: bool,
+    **keywords: Unpack[MlaKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def mla_attention(
     q_nope: Tensor,
     q_rope: Tensor,
@@ -103,9 +178,9 @@ def mla_attention(
     window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    p_format: Literal["fp8_e4m3", "hif8"] | None = None,
+    p_format: PFormat | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Multi-head latent attention: all heads share one latent, which is both key and value.
 
     A score is `scale * (q_nope . latent + q_rope . rope)`. The rest is as in `paged_attention`.

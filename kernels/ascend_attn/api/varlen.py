@@ -1,19 +1,22 @@
 """Packed sequences."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
+from typing_extensions import Unpack, overload
 
 from ascend_attn.api.arguments import (
     PV,
     Align,
+    PFormat,
     Window,
     check_tensors,
     geometry,
     integer,
     typed,
 )
-from ascend_attn.api.flash import PFormat, add_weight_options
+from ascend_attn.api.flash import add_weight_options
+from ascend_attn.api.keywords import FlashVarlenKeywords, Int8VarlenKeywords
 from ascend_attn.ops import flash, int8
 
 
@@ -21,6 +24,39 @@ def _hints(**longest: Any) -> dict[str, Any]:
     return {name: integer(name, value) for name, value in longest.items() if value is not None}
 
 
+@overload
+def flash_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[FlashVarlenKeywords],
+) -> Tensor: ...
+@overload
+def flash_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[FlashVarlenKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def flash_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[FlashVarlenKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def flash_attention_varlen(
     q: Tensor,
     k: Tensor,
@@ -42,7 +78,7 @@ def flash_attention_varlen(
     dropout_p: float = 0.0,
     p_format: PFormat | None = None,
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attention` within each of several sequences that lie end to end.
 
     It never waits for the device, so the lengths may change between replays of a captured graph. A
@@ -77,6 +113,39 @@ def flash_attention_varlen(
     return result if return_lse else result[0]
 
 
+@overload
+def int8_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[Int8VarlenKeywords],
+) -> Tensor: ...
+@overload
+def int8_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[Int8VarlenKeywords],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def int8_attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[Int8VarlenKeywords],
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def int8_attention_varlen(
     q: Tensor,
     k: Tensor,
@@ -94,7 +163,7 @@ def int8_attention_varlen(
     window: Window | None = None,
     pv: PV = "int8",
     return_lse: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`int8_attention` on the packed sequences of `flash_attention_varlen`, for inference.
 
     Each sequence has its own means and scales, so its result does not depend on the others.

@@ -1,9 +1,10 @@
 """Attention over a sequence that is sharded over a grid of ranks."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack, overload
 
 from ascend_attn.api.arguments import Layout
 from ascend_attn.distributed import layouts
@@ -59,6 +60,28 @@ def _attend(
     return move(ulysses, [q_route.reversed()], [out])[0]
 
 
+class _Keywords(TypedDict, total=False):
+    ulysses_group: Any
+    ring_group: Any
+    causal: bool
+    scale: float | None
+    int8: bool
+    layout: Layout
+
+
+@overload
+def context_parallel_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, joint_qkv: None = None, **keywords: Unpack[_Keywords]
+) -> Tensor: ...
+@overload
+def context_parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    joint_qkv: tuple[Tensor, Tensor, Tensor],
+    **keywords: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...
 @torch.compiler.disable  # It trades shapes between hosts, which no graph can hold.
 def context_parallel_attention(
     q: Tensor,
@@ -72,7 +95,7 @@ def context_parallel_attention(
     scale: float | None = None,
     int8: bool = False,
     layout: Layout = "BHSD",
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over the tokens of all ranks. Every rank of both groups must make the call.
 
     Each rank passes consecutive tokens, any number of them. The shards are in the order of

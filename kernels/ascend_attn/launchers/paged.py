@@ -93,7 +93,7 @@ class _Paged:
             self._device.lowering,
             "BSHD",
             {},
-            units=(16, 8) if is_int8 else (8,),
+            (16, 8) if is_int8 else (8,),
             **{name: t[None] if requests.ragged else t for name, t in queries.items()},
             **{name: with_heads(x.k_cache if t is None else t) for name, t in caches.items()},
         )
@@ -244,7 +244,9 @@ class _Paged:
 
 def _made_ready(x: CacheInputs) -> CacheInputs:
     """Each tensor itself if the kernel can read it, or else a copy."""
-    how = dict.fromkeys(("alibi_slopes", "sinks"), per_head)
+    how: dict[str, Callable[..., Tensor | None]] = dict.fromkeys(
+        ("alibi_slopes", "sinks"), per_head
+    )
     how |= dict.fromkeys(("k_scale", "v_scale"), dense_scale)
     return CacheInputs._make(how.get(name, with_dense_rows)(t) for name, t in x._asdict().items())
 

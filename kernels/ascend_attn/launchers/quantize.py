@@ -99,7 +99,7 @@ class KeysQuantizer:
         if packed:
             tiles = packed.blocks(keys.length, KEY_TILE)
             tables = bind_tables(device, packed, KEY_TILE, Pass(1, packed.len_q, 0), by_keys=True)
-        bind = functools.partial(
+        bind: Callable[..., Callable[..., object]] = functools.partial(
             device.bind,
             unit="vector",
             options=dict(config.options),

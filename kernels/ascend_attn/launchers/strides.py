@@ -50,6 +50,7 @@ def rows_records(
     layout: str,
     loads: Mapping[str, str],
     units: tuple[int, ...] = (8,),
+    /,
     **tensors: torch.Tensor,
 ) -> dict[str, Rows]:
     """A kernel's `Rows` for each tensor. `loads` has the LOAD of those that are not just masked.

@@ -63,10 +63,10 @@ class _SpellOut(ast.NodeTransformer):
         plain: list[ast.expr] = []
         for node in nodes:
             if isinstance(node, ast.Call) and (kind := self._record_named(node.func)):
-                fields = kind(*node.args, **{x.arg: x.value for x in node.keywords})
+                fields = kind(*node.args, **{str(x.arg): x.value for x in node.keywords})
                 plain += self._spread(
-                    [x if isinstance(x, ast.AST) else ast.Constant(x) for x in fields]
-                )  # type: ignore[misc]
+                    [x if isinstance(x, ast.expr) else ast.Constant(x) for x in fields]
+                )
             elif isinstance(node := self.visit(node), ast.Name) and node.id in self._records:
                 names = _leaves(node.id, self._records[node.id])
                 plain += [ast.copy_location(ast.Name(name, node.ctx), node) for name, _ in names]

@@ -54,8 +54,9 @@ class Core:
         return True
 
     def finish(self) -> None:
-        for part in (self.pipes, *self._incoming):
-            part.finish()
+        self.pipes.finish()
+        for channel in self._incoming:
+            channel.finish()
 
     def issue(self, pipe: int) -> None:
         """Start an instruction. The reads and writes that follow belong to it."""

@@ -73,7 +73,7 @@ class MemRef(NamedTuple):
         return self.base + self.offset * self.bits // 8
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         return math.prod(self.sizes) if min(self.sizes, default=1) > 0 else 0
 
     def at(self, offset: int, sizes: tuple[int, ...], strides: tuple[int, ...]) -> "MemRef":
@@ -137,8 +137,8 @@ class MemRef(NamedTuple):
                 f"wrote; the first is at {np.argwhere(marks)[0].tolist()} of {list(self.sizes)}",
             )
         if self.element == "i1":
-            marks = False if undefined is None else undefined
-            for data, values in ((memory.data, tile.values), (memory.shadow, marks)):
+            shadow = False if undefined is None else undefined
+            for data, values in ((memory.data, tile.values), (memory.shadow, shadow)):
                 bits, view = self._unpacked(data)
                 view[...] = values
                 data[slice(*self.span())] = np.packbits(bits, bitorder="little")  # type: ignore[index]

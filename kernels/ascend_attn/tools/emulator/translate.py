@@ -166,8 +166,8 @@ class _Translator:
             results = self.declare(op.results)
             for header, region in zip((f"if {operands[0]}:", "else:"), op.regions, strict=True):
                 self.block(header, region, results)
-        elif value := scalars.expression(op, operands) or _view(op, operands):
-            self.compute(op, value)
+        elif expression := scalars.expression(op, operands) or _view(op, operands):
+            self.compute(op, expression)
         else:
             self.emit(f"core.at = {self.share(op)}")
             self.emit(self.effect(op, operands))

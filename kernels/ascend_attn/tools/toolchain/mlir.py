@@ -29,7 +29,7 @@ class MemRefType(NamedTuple):
         return int(self.element.lstrip("bfiu"))
 
     @property
-    def count(self) -> int | None:
+    def count(self) -> int | None:  # type: ignore[override]
         """The number of elements."""
         return None if None in self.sizes else math.prod(self.sizes)  # type: ignore[arg-type]
 

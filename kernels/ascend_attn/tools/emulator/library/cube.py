@@ -124,7 +124,8 @@ def multiply(
 
     MTE1 brings the operands from L1 to the cube, and M multiplies. The library orders those two.
     """
-    bias, c, *events, _, _, _, unit_flag = rest if biased else (None, *rest)
+    bias = rest[0] if biased else None
+    c, *events, _, _, _, unit_flag = rest[1:] if biased else rest
     if unit_flag:
         raise EmulationError("unknown", "the emulator has no model of the unit flag")
     pipes, rows, is_empty = core.pipes, pitch_of(c), min(m, k, n) <= 0

@@ -129,7 +129,9 @@ def _without_records(function: Callable[..., Any]) -> Any:
     speller = _SpellOut(function)
     tree = ast.fix_missing_locations(speller.visit(tree))
     fields = {leaf for name, kind in speller._records.items() for leaf, _ in _leaves(name, kind)}
-    if clashes := sorted(named & fields):
+    roots = given | {name: kind for name, kind in speller._records.items() if name in named}
+    leaves = [leaf for name, kind in roots.items() for leaf, _ in _leaves(name, kind)]
+    if clashes := sorted(named & fields | {leaf for leaf in leaves if leaves.count(leaf) > 1}):
         raise TypeError(f"{function.__name__} uses {clashes}, which also name fields of records")
 
     placed = ast.increment_lineno(copy.deepcopy(tree), first_line + skipped - 1)

@@ -7,11 +7,11 @@ import types
 import pytest
 
 import ascend_attn
-import ascend_attn_doctor as doctor
 from ascend_attn import devices
 from ascend_attn.tools import cli, reference
 from ascend_attn.tools.toolchain.parts import PARTS
 from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn_doctor import checks as doctor
 from support.process import python
 from support.vendor import PRINTED, fake_compiler
 

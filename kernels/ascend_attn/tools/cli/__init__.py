@@ -9,7 +9,7 @@ from ascend_attn.config.store import ConfigError
 from ascend_attn.tools.cli import check, compile_check, demo, tune
 from ascend_attn.tools.cli.common import UsageError
 from ascend_attn.tools.toolchain.install import ToolchainError
-from ascend_attn_doctor import doctor
+from ascend_attn_doctor.checks import doctor
 
 _COMMANDS = {"demo": demo, "check": check, "compile-check": compile_check, "tune": tune}
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ascend_attn_doctor
 from ascend_attn import devices
 from ascend_attn.devices.interpreter import InterpreterWarning
 from ascend_attn.tools import workloads
@@ -16,6 +15,7 @@ from ascend_attn.tools.cli.common import Emulation, processes, progress, running
 from ascend_attn.tools.isolation import Outcome, Workers
 from ascend_attn.tools.timing import median_seconds
 from ascend_attn.tools.workloads.base import Size, Suite, Workload
+from ascend_attn_doctor.checks import examine
 
 _INTERPRETER_SIZE = Size(1, 1, 1, 256, 256, 128)
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe(_: None) -> tuple[str, str]:
-    return devices.best().type, "\n".join(map(str, ascend_attn_doctor.examine()))
+    return devices.best().type, "\n".join(map(str, examine()))
 
 
 def _test(emulation: Emulation | None, case: Workload) -> tuple[float, list[str]]:

@@ -1,14 +1,10 @@
-"""`ascend-attn doctor`, and the command's entry point.
-
-This lives outside the package because it has to run when torch or Triton cannot be imported.
-"""
+"""`ascend-attn doctor`. It imports torch, Triton and the package only inside its checks."""
 
 import importlib
 import importlib.metadata
 import importlib.util
 import os
 import platform
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,7 +14,7 @@ if TYPE_CHECKING:
     from ascend_attn.devices import releases
 else:  # By its path, since importing the package needs torch and Triton.
     _spec = importlib.util.spec_from_file_location(
-        "ascend_attn_releases", Path(__file__).parent / "ascend_attn/devices/releases.py"
+        "ascend_attn_releases", Path(__file__).parents[1] / "ascend_attn/devices/releases.py"
     )
     releases = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(releases)
@@ -55,7 +51,7 @@ def _installed(name: str) -> str | None:
         return None
 
 
-def _why(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
@@ -91,7 +87,10 @@ def _torch() -> Iterator[Finding]:
             "torch_npu needs CANN: source its set_env.sh, or with no NPU, pip uninstall torch_npu"
         )
         yield Finding(
-            "FAIL", "torch", _why(error), no_cann if npu and _installed("torch") else _EXTRAS
+            "FAIL",
+            "torch",
+            describe_error(error),
+            no_cann if npu and _installed("torch") else _EXTRAS,
         )
         return
     release = torch.__version__.split(".")[:2]
@@ -135,7 +134,7 @@ def _triton() -> Iterator[Finding]:
             remedy = _ascend_triton_advice()
         else:
             remedy = _REINSTALL.format("triton") if upstream else _EXTRAS
-        yield Finding("FAIL", "triton", _why(error), remedy)
+        yield Finding("FAIL", "triton", describe_error(error), remedy)
         return
     version = f"triton-ascend {fork}" if fork else f"triton {upstream}"
     if _installed("torch_npu") and "ascend" not in backends:
@@ -171,7 +170,7 @@ def _releases() -> Iterator[Finding]:
         path = releases.compiler_in_use()
         version, compiler = releases.compiler_version(path), releases.compiler_release(path)
     except (OSError, RuntimeError) as error:
-        yield Finding("FAIL", "compiler", _why(error), "source CANN's set_env.sh")
+        yield Finding("FAIL", "compiler", describe_error(error), "source CANN's set_env.sh")
         return
     yield Finding("ok", "compiler", f"release {compiler} (bishengir-compile {version} at {path})")
     if cann := _cann_version():
@@ -267,7 +266,7 @@ def _kernels() -> Iterator[Finding]:
                 warnings.simplefilter("ignore", InterpreterWarning)
                 error = _error(devices.best(), *case)
         except Exception as failure:
-            yield Finding("FAIL", "kernel", f"{name} fails: {_why(failure)}", report)
+            yield Finding("FAIL", "kernel", f"{name} fails: {describe_error(failure)}", report)
             continue
         if error <= 1:
             yield Finding("ok", "kernel", f"flash attention is right on {name}")
@@ -307,7 +306,7 @@ def examine() -> Iterator[Finding]:
         try:
             findings = list(step())
         except Exception as error:
-            findings = [Finding("FAIL", step.__name__.lstrip("_"), _why(error))]
+            findings = [Finding("FAIL", step.__name__.lstrip("_"), describe_error(error))]
         yield from findings
         if any(finding.status == "FAIL" for finding in findings):
             return
@@ -320,17 +319,3 @@ def doctor() -> int:
         print(finding, flush=True)
         status |= finding.status == "FAIL"
     return status
-
-
-def main() -> int:
-    if sys.argv[1:] == ["doctor"]:
-        return doctor()
-    try:
-        from ascend_attn.tools import cli
-    except Exception as error:
-        print(
-            f"ascend-attn: {_why(error)}\n`ascend-attn doctor` says how to mend it.",
-            file=sys.stderr,
-        )
-        return 2
-    return cli.main()

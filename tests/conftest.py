@@ -45,6 +45,17 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, and do not skip, when the Ascend toolchain is missing",
     )
+    parser.addoption(
+        "--require-triton-3-6",
+        action="store_true",
+        help="stop, and do not skip tests, when Triton is not upstream's 3.6 or later",
+    )
+
+
+def pytest_configure(config):
+    has_it = "nvidia" in triton.backends.backends and cuda_target(90, 1).lowering.assembly
+    if config.getoption("--require-triton-3-6") and not has_it:
+        raise pytest.UsageError(f"{triton.__file__} is not upstream Triton 3.6 or later")
 
 
 def _sampled(item, one_in):

@@ -11,6 +11,7 @@ from ascend_attn.config.shapes import Config
 from ascend_attn.launchers import rows as launcher
 from ascend_attn.launchers.rows import TUNABLE_OF_KIND
 from ascend_attn.tools.toolchain import check as toolchain
+from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.tools.toolchain.standin import StandInNpu
 from ascend_attn.tools.workloads.rows import Rows, absmax_error, rows_by_definition
@@ -270,10 +271,10 @@ def test_new_widths_compile_few_kernels():
 @pytest.mark.ascend
 def test_narrow_rows_are_not_padded_to_a_vector():
     npu = StandInNpu(PARTS[DEFAULT_PART])
-    (launch,) = toolchain.record(npu, Rows("softmax", "fp32", 5000, 3))
-    (checked,) = toolchain.compile_launches([(launch, None)])
+    (launch,) = toolchain.record(npu, Rows("softmax", "fp32", 5000, 8))
+    (checked,) = toolchain.compile_launches([(launch, None)], find_compiler())
     assert not checked.faults()
-    work, values = checked.report.listing.per_task, launch.arguments["ROWS"] * 3
+    work, values = checked.report.listing.per_task, launch.arguments["ROWS"] * 8
     assert work.vector_bytes == 2 * 4 * values
 
 

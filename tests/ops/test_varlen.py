@@ -16,6 +16,7 @@ from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.kernels import flash as flash_kernel
 from ascend_attn.tools import reference
 from ascend_attn.tools.toolchain.check import compile_launches
+from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.tools.toolchain.standin import StandInNpu
 from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
@@ -187,7 +188,7 @@ def test_the_forward_kernels_meet_the_dense_floors_on_ascend(op, kernels, dim):
     q, cu = torch.empty(3000, 2, dim, dtype=torch.bfloat16), offsets([3000]).cpu()
     with StandInNpu(PARTS[DEFAULT_PART]).active() as npu:
         op(q, q, q, cu, cu, causal=True)
-    checked = compile_launches((launch, None) for launch in npu.launches)
+    checked = compile_launches([(launch, None) for launch in npu.launches], find_compiler())
     assert len({id(x.launch.source) for x in checked}) == kernels
     assert [fault for x in checked for fault in x.faults()] == []
 

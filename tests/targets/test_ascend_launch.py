@@ -81,7 +81,7 @@ def test_a_configs_tiles_and_options_reach_the_compiler():
     with StandInNpu(B3).active(flash_table(Config(64, 32, options=options))) as npu:
         flash_attention(*inputs())
     [launch] = npu.launches
-    assert (launch.arguments["BLOCK_M"], launch.arguments["BLOCK_N"]) == (64, 32)
+    assert (launch.arguments["walk_BLOCK_M"], launch.arguments["walk_BLOCK_N"]) == (64, 32)
     _, flags = command_line(launch.source, lower(launch.source))
     wanted = {
         "--target=Ascend910B3",
@@ -332,7 +332,7 @@ def test_warmup_takes_keywords_and_keeps_the_alignment_of_views(start):
 
 
 def test_a_config_that_does_not_compile_warns_once_and_steps_down():
-    npu = Counting(lambda source: source.ast.constants["BLOCK_N"] > 64)
+    npu = Counting(lambda source: source.ast.constants["walk_BLOCK_N"] > 64)
     with npu.active(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in (300, 300, 400):
@@ -340,22 +340,24 @@ def test_a_config_that_does_not_compile_warns_once_and_steps_down():
     [warning] = [w for w in caught if w.category is ConfigWarning]
     assert "128x256" in str(warning.message)
     assert "ub overflow" in str(warning.message)
-    assert [(s.ast.constants["BLOCK_M"], s.ast.constants["BLOCK_N"]) for s in npu.compiled] == [
+    assert [
+        (s.ast.constants["walk_BLOCK_M"], s.ast.constants["walk_BLOCK_N"]) for s in npu.compiled
+    ] == [
         (128, 256),
         (128, 128),
         (128, 64),
     ]
-    assert [x.arguments["BLOCK_N"] for x in npu.launches] == [64] * 3
+    assert [x.arguments["walk_BLOCK_N"] for x in npu.launches] == [64] * 3
 
 
 def test_the_real_compilers_overflow_steps_down_to_what_fits():
     npu = Counting(lambda source: not compile_source(source, find_compiler()).fits)
     with npu.active(flash_table(Config(256, 128))), pytest.warns(ConfigWarning):
         flash_attention(*inputs())
-    assert npu.launches[0].arguments["BLOCK_M"] == 128
+    assert npu.launches[0].arguments["walk_BLOCK_M"] == 128
 
 
-@pytest.mark.parametrize("name", ["no_such_option", "scale"])
+@pytest.mark.parametrize("name", ["no_such_option", "walk_cols"])
 def test_an_option_that_the_compiler_lacks_is_dropped(name):
     table = flash_table(Config(128, 128, options=((name, 1),)))
     with Counting().active(table) as npu, pytest.warns(ConfigWarning, match=name):
@@ -378,7 +380,7 @@ def test_a_table_made_during_capture_is_not_kept(monkeypatch):
         npu.driver.is_current_stream_capturing = lambda: False
         flash_attention(*inputs())
         flash_attention(*inputs())
-    tables = [x.arguments["edges_ptr"] for x in npu.launches]
+    tables = [x.arguments["scoring_edges_ptr"] for x in npu.launches]
     assert tables[0] is not tables[1] and tables[1] is tables[2]
 
 

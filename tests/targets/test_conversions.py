@@ -1,6 +1,5 @@
 """The add-and-reinterpret conversions give the bits of the native ones."""
 
-import dataclasses
 import math
 
 import pytest
@@ -13,7 +12,7 @@ from ascend_attn.tiles.convert import int_to_float, round_to_int8
 from ascend_attn.tiles.memory import vector_at
 from ascend_attn.tiles.records import kernel
 from support.attention import DEVICE, assert_same_bits, qkv, randn
-from support.strict import strict
+from support.strict import changed, strict
 
 SIZE = 2**18 if DEVICE.type == "cpu" else 1024
 TO_INT = ["magic", "native", *(["saturate"] if DEVICE.type != "cuda" else [])]
@@ -33,7 +32,7 @@ def converted(x, dtype, how, offset=None):
     padded = torch.cat([x, x.new_zeros(-len(x) % SIZE)]).to(DEVICE)
     y = padded.new_empty(padded.shape, dtype=dtype)
     values = {"tasks": len(padded) // SIZE, "SIZE": SIZE, "OFFSET": offset, "HOW": how}
-    devices.of(DEVICE).bind(convert, "vector", {}, **values)(padded, y)
+    devices.of(DEVICE).bind(convert, "vector", {}, **values)(x=padded, y=y)
     return y[: len(x)].to(x.device)
 
 
@@ -73,7 +72,8 @@ def device_with(how):
     if DEVICE.type != "cuda":
         return strict(cuda_target(80, 4), to_float=how, to_int=how)
     device = CudaDevice(DEVICE.index)
-    device.target = dataclasses.replace(device.target, to_float=how, to_int=how)
+    device.target = changed(device.target, to_float=how, to_int=how)
+    device.lowering = device.target.lowering
     return device
 
 

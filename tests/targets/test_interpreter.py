@@ -56,7 +56,7 @@ def poke(x_ptr, index: tl.int32):
 def test_triton_is_as_it_was_after_a_launch_even_one_that_fails():
     inputs = [x.cpu() for x in qkv(5, 9)]
     with pytest.raises(AssertionError):
-        strict().bind(poke, "vector", {}, index=9)(torch.zeros(4))
+        strict().bind(poke, "vector", {}, index=9)(x=torch.zeros(4))
     with pytest.raises(RuntimeError, match="outside of the scope of a kernel"):
         tl.zeros([1], tl.int32)
     before = language()
@@ -69,7 +69,7 @@ def test_triton_is_as_it_was_after_a_launch_even_one_that_fails():
 @pytest.mark.parametrize("index", [3, -1])
 def test_the_strict_interpreter_can_fail(index):
     with pytest.raises(AssertionError, match="out of bounds"):
-        strict().bind(poke, "vector", {}, index=index)(torch.zeros(4))
+        strict().bind(poke, "vector", {}, index=index)(x=torch.zeros(4))
 
 
 @kernel
@@ -85,7 +85,7 @@ def test_bf16_rounds_as_torch_does():
         .view(torch.float32)
     )
     y = torch.empty_like(x, dtype=torch.bfloat16)
-    strict(vector_cores=1).bind(narrow, "vector", {}, SIZE=len(x))(x, y)
+    strict(vector_cores=1).bind(narrow, "vector", {}, SIZE=len(x))(x=x, y=y)
     torch.testing.assert_close(y, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 

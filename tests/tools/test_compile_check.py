@@ -12,7 +12,9 @@ from ascend_attn.config.shapes import Config, ShapeClass
 from ascend_attn.config.store import Entry
 from ascend_attn.tiles.records import kernel
 from ascend_attn.tools import cli
-from ascend_attn.tools.toolchain import check, compiler
+from ascend_attn.tools.toolchain import check, compiler, mlir
+from ascend_attn.tools.toolchain.install import find_compiler
+from ascend_attn.tools.toolchain.listing import Values
 from ascend_attn.tools.toolchain.parts import CHECKED_PARTS, PARTS
 from ascend_attn.tools.toolchain.standin import StandInNpu
 from ascend_attn.tools.workloads.attention import Attention
@@ -36,14 +38,15 @@ def sample(x_ptr, index_ptr, y_ptr, tasks: tl.int32, SIZE: tl.constexpr, FAULT: 
 
 def compiled_sample(size=1024, fault=None):
     npu, x = StandInNpu(B3), torch.empty(8)
-    npu.bind(sample, "vector", {}, tasks=99, SIZE=size, FAULT=fault)(x, x.int(), x)
-    return check.compile_launches([(npu.launches[0], None)])[0]
+    npu.bind(sample, "vector", {}, tasks=99, SIZE=size, FAULT=fault)(x=x, index=x.int(), y=x)
+    return check.compile_launches([(npu.launches[0], None)], find_compiler())[0]
 
 
 def compiled_flash(config=None, features=("causal",), len_k=2125, dim=128):
     table = config and lookup.Table([Entry("ascend", {}, config)])
     call = Attention("flash_attention", "bf16", Size(1, 1, 1, 256, len_k, dim), features)
-    return check.compile_launches([(check.record(StandInNpu(B3), call, table)[0], call)])[0]
+    launch = check.record(StandInNpu(B3), call, table)[0]
+    return check.compile_launches([(launch, call)], find_compiler())[0]
 
 
 def test_a_plain_vector_kernel_is_counted_exactly():
@@ -112,29 +115,26 @@ def test_flash_at_head_size_128_meets_its_target(features, len_k, most):
 
 
 @pytest.mark.parametrize("len_k", [77, 333])
-def test_no_masked_load_feeds_a_dot(len_k, tmp_path, monkeypatch):
+def test_no_masked_load_feeds_a_dot(len_k):
     """The compiler would shrink that dot, and the columns past the tail would be stale."""
-    listings = []
-    read = compiler.read_listing
-    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
-    monkeypatch.setattr(compiler, "read_listing", lambda text: listings.append(text) or read(text))
-    compiled_flash(len_k=len_k)
-    [listing] = listings
-    assert "set_l1" not in listing
-    dots = [
-        line.split("(")[1].split(", ") for line in listing.splitlines() if "call @mma_tile" in line
-    ]
+    module = compiled_flash(len_k=len_k).report.module
+    assert "set_l1" not in module
+    cube = Values(mlir.device_functions(mlir.parse(module))["AIC"])
+    dots = [op for op in cube.function.walk() if (op.word("callee") or "").startswith("mma_tile")]
     assert len(dots) == 2
-    assert all(size.startswith("%c") for operands in dots for size in operands[3:6])
+    assert all(cube.constant(size) for dot in dots for size in dot.operands[3:6])
 
 
 def test_results_are_cached_and_a_damaged_cache_is_redone(tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
     report = compiled_sample().report
-    [path] = tmp_path.rglob("*.json")
-    path.write_text("{")
+    paths = list(tmp_path.rglob("*.json"))
+    assert len(paths) == 2  # The compiler's input and its output.
+    for path in paths:
+        path.write_text("{")
     assert compiled_sample().report == report
-    monkeypatch.setattr(compiler, "compiler_path", lambda: shutil.which("false"))
+    real, false = compiler._compile, find_compiler()._replace(path=shutil.which("false"))
+    monkeypatch.setattr(compiler, "_compile", lambda linalg, flags, _: real(linalg, flags, false))
     assert compiled_sample().report == report
     assert compiled_sample(512).report.error == "bishengir-compile ended with status 1"
 
@@ -193,7 +193,6 @@ def test_the_command_gives_the_compilers_reason_for_refusing_a_value(tmp_path, c
 
 def test_the_command_names_the_variable_that_turns_compiling_off(monkeypatch, capsys):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    compiler.compiler_path.cache_clear()
     assert cli.main(["compile-check", "--op", "softmax"]) == 2
     assert "TRITON_INTERPRET" in capsys.readouterr().err
 
@@ -204,6 +203,6 @@ def test_a_crash_of_the_compiler_is_tried_again_and_never_cached(tmp_path, monke
         [compiler.Report("bishengir-compile ended with status -11")] * 4,
         compiler._compile,
     )
-    monkeypatch.setattr(compiler, "_compile", lambda s: crashes.pop() if crashes else real(s))
+    monkeypatch.setattr(compiler, "_compile", lambda *a: crashes.pop() if crashes else real(*a))
     assert not compiled_sample().report.fits
     assert compiled_sample().report.fits

@@ -39,6 +39,7 @@ MLA = Tunable("mla_attention", _ROWS, _KEYS, head_dims=(512,), **_CLASSES)
 _FEWEST_KEYS_PER_SPLIT = 256
 _BUSY_WARPS = 8  # On each multiprocessor of a GPU.
 _MOST_DOTS = 4  # For a tile's scores. Each is unrolled, and Ascend's compile time grows steeply.
+_LONGEST_PIECE = 128  # When the dot of a longer one shrinks, Huawei's library overflows L0B.
 
 
 def choose_splits(tasks: int, keys: int, slots: int) -> int:
@@ -139,10 +140,12 @@ class _Paged:
         """The keys of a tile and of each of its pieces, and the compile options for them."""
         lowering, page = self._device.lowering, self._cache.paging.PAGE
         options, terms = dict(config.options), 1 + self._requests.cache.is_int8
-        if page is None or page % config.block_n == 0:
+        piece = math.gcd(page or 0, config.block_n)
+        if lowering.on_cube:
+            piece = min(piece, _LONGEST_PIECE)
+        if piece == config.block_n:
             return config.block_n, config.block_n, options
         if lowering.on_cube:
-            piece = math.gcd(page, config.block_n)
             keys = min(config.block_n, _MOST_DOTS // terms * piece)
             return keys, piece, lowering.with_handovers(options, terms * keys // piece)
         if "num_stages" in options:  # Triton shares the stages between page numbers and keys.

@@ -74,7 +74,11 @@ class MemRef(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        return math.prod(self.sizes) if min(self.sizes, default=1) > 0 else 0
+        """The library skips a view with a size of 0. It would take a negative size as huge."""
+        count = math.prod(self.sizes)
+        if count and min(self.sizes, default=1) < 0:
+            raise EmulationError("out of bounds", f"{self.buffer.name} as {list(self.sizes)}")
+        return count
 
     def at(self, offset: int, sizes: tuple[int, ...], strides: tuple[int, ...]) -> "MemRef":
         """Another view from the same base."""

@@ -19,6 +19,8 @@ from ascend_attn.tools.emulator.sync import FIX, MTE1, MTE2, M
 NO_EVENT = -1
 _L0C_STRIP = 16
 _BIAS_TABLE_BYTES = 1024
+_FRACTAL_ROWS, _FRACTAL_BYTES = 16, 512
+_L0B_HALF_BYTES = 32 * 1024
 
 
 def _strips(buffer: MemRef, pitch: int, rows: int, cols: int) -> Iterator[tuple[MemRef, slice]]:
@@ -89,6 +91,21 @@ def _operand(core: Core, buffer: MemRef, rows: int, cols: int, transposed: bool)
     return Tile(*(x.T if transposed and x is not None else x for x in (numbers, undefined)))
 
 
+def _check_shrunken(b: MemRef, n: int) -> None:
+    """`load_l1_to_l0b_with_trans` takes k in parts that each fit one half of L0B.
+
+    But with a smaller `n` than its tile has, it can copy all of k for every part.
+    """
+    strips, fractals = b.sizes[0], -(-n // _FRACTAL_ROWS)
+    size = strips * fractals * _FRACTAL_BYTES
+    if strips <= fractals < pitch_of(b) // _FRACTAL_ROWS and size > _L0B_HALF_BYTES:
+        raise EmulationError(
+            "out of bounds",
+            f"with n = {n}, the library copies {size} bytes into a half of L0B, "
+            f"which has {_L0B_HALF_BYTES}",
+        )
+
+
 def _bias(core: Core, bias: MemRef, cols: int) -> Tile:
     if cols * 4 > _BIAS_TABLE_BYTES:
         raise EmulationError("out of bounds", f"a bias of {cols} values overflows the bias table")
@@ -128,7 +145,11 @@ def multiply(
     c, *events, _, _, _, unit_flag = rest[1:] if biased else rest
     if unit_flag:
         raise EmulationError("unknown", "the emulator has no model of the unit flag")
-    pipes, rows, is_empty = core.pipes, pitch_of(c), min(m, k, n) <= 0
+    if k < 0 or n < 0:
+        raise EmulationError("out of bounds", f"a product with k = {k} and n = {n}")
+    pipes, rows, is_empty = core.pipes, pitch_of(c), 0 in (m, k, n)
+    if tb and not is_empty:
+        _check_shrunken(b, n)
     operands = []
     for index, shape in enumerate(((a, rows, k, bool(ta)), (b, k, n, bool(tb)))):
         if events[index] != NO_EVENT:

@@ -1,9 +1,8 @@
 """The transformers integration on tiny random models, against the eager implementation."""
 
-import copy
-
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_attn.tools import reference
 from support.attention import DEVICE
@@ -11,60 +10,7 @@ from support.calls import recorded
 
 transformers = pytest.importorskip("transformers")
 
-from ascend_attn.integrations.transformers import register  # noqa: E402
-
-register()
-
-SMALL = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-    # With the default of 0.02 every softmax is flat, and a wrong score would not show.
-    "initializer_range": 0.3,
-}
-MIXED = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-MODELS = {
-    "llama": {},
-    "mistral": {"sliding_window": 3},
-    "gemma2": {**MIXED, "sliding_window": 3, "attn_logit_softcapping": 0.5},
-    "gpt_oss": {**MIXED, "sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "llama4_text": {"attention_chunk_size": 3, "intermediate_size_mlp": 32, "moe_layers": []},
-    "modernbert": {**MIXED, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
-    "t5": {"d_kv": 16, "d_ff": 32, "num_layers": 1, "num_decoder_layers": 1},
-    "bloom": {},
-}
-
-
-def pair(kind, implementation="ascend_attn", auto="AutoModelForCausalLM", **changes):
-    """The same random model twice: on our attention, and eager."""
-    config = transformers.AutoConfig.for_model(kind, **{**SMALL, **MODELS[kind], **changes})
-    extra = {"experts_implementation": "eager"} if kind == "gpt_oss" else {}
-    ours, eager = (
-        getattr(transformers, auto).from_config(
-            copy.deepcopy(config), attn_implementation=name, **extra
-        )
-        for name in (implementation, "eager")
-    )
-    ours.load_state_dict(eager.state_dict())
-    return ours.to(DEVICE).eval(), eager.to(DEVICE).eval()
-
-
-def batch(padding, length=7):
-    ids = torch.randint(3, 50, (2, length), device=DEVICE)
-    mask = torch.ones_like(ids)
-    mask[0, {"left": slice(2), "right": slice(-2, None), "none": slice(0)}[padding]] = 0
-    return {"input_ids": ids * mask, "attention_mask": mask}
-
-
-def assert_close(got, want):
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+from support.models import assert_close, batch, gradients, pair  # noqa: E402
 
 
 @torch.no_grad()
@@ -162,8 +108,49 @@ def test_generation(kind, padding, cache):
         got = ours.generate(**options)
     assert_close(got.logits, eager.generate(**options).logits)
     assert all(map(is_cheap, calls))
-    is_unmasked = padding == "none" and cache == "dynamic"
-    assert calls[-1].name == ("paged_attention" if is_unmasked else "flash_attention")
+    assert {call.name for call in calls} == {"flash_attention"}
+    assert all(call.mask is None or call.mask.dtype == torch.bool for call in calls)
+    # Mistral's padding has left the window, and so the dynamic cache.
+    assert (calls[-1].mask is None) == (kind != "gpt_oss" and cache == "dynamic")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_model_with_attention_of_its_own_decodes_with_the_eager_mask(cache):
+    ours, eager = pair("bloom")
+    options = {**batch("left"), "max_new_tokens": 3, "cache_implementation": cache}
+    options.update(disable_compile=True, output_logits=True, return_dict_in_generate=True)
+    assert_close(ours.generate(**options).logits, eager.generate(**options).logits)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_decoding_step_adds_one_view_per_layer(padding, monkeypatch):
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen, q = [], torch.ones(2, 2, 1, 16, device=DEVICE)
+    sizes = {"batch_size": 2, "q_length": 1, "kv_length": 7, "q_offset": 6, "device": DEVICE}
+    mask = transformers.AttentionMaskInterface()["ascend_attn"](
+        **sizes, attention_mask=batch(padding)["attention_mask"].bool(), allow_is_causal_skip=True
+    )
+    monkeypatch.setattr("ascend_attn.flash_attention", lambda q, *args, **options: q)
+    cached = q.expand(2, 2, 7, 16)
+    with Operations():
+        transformers.AttentionInterface()["ascend_attn"](None, q, cached, cached, mask)
+    assert seen == [torch.ops.aten.transpose.int]
+
+
+@torch.no_grad()
+def test_a_decoding_step_keeps_to_the_window_in_a_cache_that_does_not():
+    ours, eager = pair("mistral")
+    ids, past = batch("none")["input_ids"], transformers.DynamicCache()
+    ours(ids[:, :3], None, None, past)
+    with recorded() as calls:
+        got = ours(ids[:, 3:4], None, None, past).logits
+    assert_close(got, eager(ids).logits[:, 3:4])
+    assert calls[0].mask.tolist() == [[[[False, True, True, True]]]] * 2
 
 
 @torch.no_grad()
@@ -180,10 +167,6 @@ def test_prefill_in_two_chunks(kind, cache):
         got = ours(ids[:, 4:], mask, None, past).logits
     assert_close(got, eager(**inputs).logits[:, 4:])
     assert all(is_cheap(call) and call.args[1].shape[1] <= 7 for call in calls)
-
-
-def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 def test_padded_training_reaches_the_sinks():
@@ -316,7 +299,8 @@ def test_compiled_decoding_on_a_static_cache():
         ("gemma2", "ascend_attn_int8", {}, "softcap"),
         ("gpt_oss", "ascend_attn_int8", {}, "sinks"),
         ("llama", "ascend_attn", {"output_attentions": True}, "output_attentions"),
-        ("llama", "ascend_attn", {"indices": torch.zeros(1)}, "indices"),
+        ("llama", "ascend_attn", {"indices": torch.zeros(1)}, "indices must be integers"),
+        ("llama", "ascend_attn", {"block_indices": torch.zeros(1)}, "block_indices.*sdpa"),
         ("llama", "ascend_attn", {"cu_seq_lens_q": torch.tensor([0, 14])}, "cu_seq_lens_k"),
     ],
 )

@@ -1,16 +1,33 @@
 """Attention implementations for Hugging Face transformers 5."""
 
+import functools
+
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ascend_attn.integrations.transformers import batching, towers
 from ascend_attn.integrations.transformers.attention import float_forward, int8_forward
 from ascend_attn.integrations.transformers.masks import make_mask
 
 __all__ = ["register"]
 
+_FORWARDS = {"ascend_attn": float_forward, "ascend_attn_int8": int8_forward}
+
 
 def register() -> None:
     """Add `attn_implementation="ascend_attn"` and `"ascend_attn_int8"`."""
-    for name, forward in (("ascend_attn", float_forward), ("ascend_attn_int8", int8_forward)):
+    for name, forward in _FORWARDS.items():
         AttentionInterface.register(name, forward)
         # With no mask function of the same name, transformers drops the padding.
         AttentionMaskInterface.register(name, make_mask)
+    _open_packed_routes()
+
+
+@functools.cache
+def _open_packed_routes() -> None:
+    """transformers keeps two routes for names with "flash" in them, and has no hook for either.
+
+    Such a name would cost more than it gives: transformers would then refuse image masks, chunked
+    attention and compiled decoding, and would try to load a kernel of that name.
+    """
+    batching.install(_FORWARDS)
+    towers.install(_FORWARDS)

@@ -1,5 +1,6 @@
 """The attention functions that transformers calls in each layer."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 import ascend_attn
-from ascend_attn.integrations.transformers.masks import LazyMask, Pattern
+from ascend_attn.integrations.transformers import batching, verl
+from ascend_attn.integrations.transformers.masks import LazyMask, Pattern, sliding
 
 # What a model can ask of its attention function that these kernels do not compute.
-_UNSUPPORTED = ("indices", "block_indices", "head_mask")
+_UNSUPPORTED = {"block_indices": "'sdpa' or 'eager'", "head_mask": "'eager'"}
+_NO_PATTERN = Pattern()
 
 
 def float_forward(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -35,50 +38,79 @@ def _attend(
     **kwargs: Any,
 ) -> Tensor:
     """[B, Sq, H, Dv] from [B, H, S, D] inputs. `kwargs` also holds the model's own keywords."""
-    options = {"scale": scaling, **_score_options(int8, dropout, kwargs)}
-    if len(query) != len(key):  # Learned queries come with a batch of one.
-        query = query.expand(len(key), -1, -1, -1)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    pattern, mask = _visibility(module, attention_mask, q.shape[1], kwargs)
-    options.update(causal=pattern.causal, window=pattern.window)
-    if kwargs.get("position_bias") is not None:
-        mask = _with_bias(mask, kwargs["position_bias"])
+    options = _score_options(int8, scaling, dropout, kwargs)
+    batch, _, len_k, _ = key.shape
+    batch_q, _, len_q, _ = query.shape
+    if batch_q != batch:  # Learned queries come with a batch of one.
+        query = query.expand(batch, -1, -1, -1)
+    has_boundaries = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    if verl.splits_sequences() and _is_sliced(module, has_boundaries, len_q, kwargs):
+        pattern = _sliced_pattern(module, attention_mask, has_boundaries, len_q, len_k, kwargs)
+        options.update(causal=pattern.causal, window=pattern.window)
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        attend = functools.partial(_packed, int8)
+        return verl.ulysses_attention(attend, q, k, v, kwargs["position_ids"], options)
 
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+    pattern, mask = _visibility(module, attention_mask, len_q, kwargs)
+    if kwargs.get("indices") is not None:
+        selected = _selected(kwargs["indices"], len_k)
+        if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+            selected = selected & _same_document(cu_seq_lens_q, cu_seq_lens_k, selected)
+            has_boundaries = False
+        mask = selected if mask is None else _both(selected, mask)
+    if kwargs.get("position_bias") is not None:
+        mask = kwargs["position_bias"] if mask is None else _both(mask, kwargs["position_bias"])
+
+    if len_q == 1 and not has_boundaries:
+        # Always in float: quantising a cache costs more than reading it once.
+        return ascend_attn.flash_attention(query, key, value, mask, **options).transpose(1, 2)
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options.update(causal=pattern.causal, window=pattern.window)
+    if has_boundaries:
         if mask is not None or cu_seq_lens_q is None or cu_seq_lens_k is None:
             raise ValueError(
                 "cu_seq_lens_q and cu_seq_lens_k go together, and with no padding, 4-D mask or "
                 "position bias; to combine them, mark the documents by position_ids alone"
             )
+        if (step := kwargs.get(batching.KEYWORD)) is not None:
+            options.update(causal=True, window=sliding(step.window, causal=True))
+            if step.paged is not None:
+                step.check_unchanged(key, value)
+                options["cu_seqlens_q"] = cu_seq_lens_q
+                return ascend_attn.paged_attention(q[0], *step.paged, **options)[None]
+            int8 = int8 and not step.has_past
         return _packed(int8, q, k, v, cu_seq_lens_q, cu_seq_lens_k, options)
     if pattern.cu_seqlens is not None:
         return _packed(int8, q, k, v, pattern.cu_seqlens, pattern.cu_seqlens, options)
 
-    if q.shape[1] == 1 and not pattern.causal and pattern.window is None:
-        return _decode(q, k, v, mask, options)
-    if pattern.causal and (used := pattern.position + q.shape[1]) < k.shape[1]:
+    if pattern.causal and (used := pattern.position + len_q) < len_k:
         # The unwritten part of a static cache would enter int8's scales.
         k, v, mask = k[:, :used], v[:, :used], None if mask is None else mask[..., :used]
     attention = ascend_attn.int8_attention if int8 else ascend_attn.flash_attention
     return attention(q, k, v, mask, align=pattern.position, layout="BSHD", **options)
 
 
-def _score_options(int8: bool, dropout: float, kwargs: dict[str, Any]) -> dict[str, Any]:
-    refused = [name for name in _UNSUPPORTED if kwargs.get(name) is not None]
-    if refused or kwargs.get("output_attentions"):
-        name = refused[0] if refused else "output_attentions"
-        raise ValueError(f"{name} is given; it needs attn_implementation='eager'")
-    options = {
-        "dropout_p": dropout or None,
-        "softcap": kwargs.get("softcap"),
-        "sinks": kwargs.get("sinks") if kwargs.get("s_aux") is None else kwargs["s_aux"],
-    }
-    options = {name: value for name, value in options.items() if value is not None}
+def _score_options(
+    int8: bool, scale: float | None, dropout: float, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    for name, others in _UNSUPPORTED.items():
+        if kwargs.get(name) is not None:
+            raise ValueError(f"{name} is given; it needs attn_implementation={others}")
+    if kwargs.get("output_attentions"):
+        raise ValueError("output_attentions is given; it needs attn_implementation='eager'")
+    options: dict[str, Any] = {}
+    if dropout:
+        options["dropout_p"] = dropout
+    for theirs, ours in (("softcap", "softcap"), ("sinks", "sinks"), ("s_aux", "sinks")):
+        if kwargs.get(theirs) is not None:
+            options[ours] = kwargs[theirs]
     if int8 and options:
         raise ValueError(
             f"this model passes {' and '.join(options)}, which int8 attention does not take; "
             "use attn_implementation='ascend_attn'"
         )
+    options["scale"] = scale
     return options
 
 
@@ -87,22 +119,56 @@ def _visibility(
 ) -> tuple[Pattern, Tensor | None]:
     """The kernel's options and its mask. A mask says everything, as it does in eager attention."""
     if isinstance(mask, LazyMask):
-        is_packed = mask.pattern.cu_seqlens is not None
-        if mask.built is None and not (is_packed and kwargs.get("position_bias") is not None):
-            return mask.pattern, mask.pattern.key_mask
-        return Pattern(), mask.dense()
+        pattern = mask.pattern
+        fits = pattern.cu_seqlens is None or not _extra_masks(kwargs)
+        if mask.built is None and fits and (len_q > 1 or pattern.is_plain()):
+            return pattern, pattern.key_mask
+        return _NO_PATTERN, mask.dense()
     if mask is not None or len_q == 1:
-        return Pattern(), mask
+        return _NO_PATTERN, mask
+    return _unmasked_pattern(module, kwargs), None
+
+
+def _unmasked_pattern(module: torch.nn.Module, kwargs: dict[str, Any]) -> Pattern:
     causal = kwargs.get("is_causal")
     causal = bool(getattr(module, "is_causal", False) if causal is None else causal)
     size = kwargs.get("sliding_window") or 0
-    return Pattern(causal, (size - 1, size - 1) if size > 0 else None), None
+    return Pattern(causal, (size - 1, size - 1) if size > 0 else None)
 
 
-def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
-    if mask is None:
-        return bias
-    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
+def _extra_masks(kwargs: dict[str, Any]) -> list[str]:
+    """The keywords that become a dense mask, which the packed kernels do not take."""
+    return [name for name in ("position_bias", "indices") if kwargs.get(name) is not None]
+
+
+def _both(mask: Tensor, other: Tensor) -> Tensor:
+    """Two masks in one. If only one of them is bool, it is the first."""
+    if other.dtype == torch.bool:
+        return mask & other
+    return torch.where(mask, other, -math.inf) if mask.dtype == torch.bool else other + mask
+
+
+def _selected(indices: Tensor, len_k: int) -> Tensor:
+    """A bool mask from [B, Sq, top k] or [B, H, Sq, top k]. An index out of range is unused."""
+    if indices.dim() not in (3, 4) or indices.is_floating_point():
+        raise ValueError(
+            "indices must be integers of [B, Sq, top k] or [B, H, Sq, top k], not "
+            f"{indices.dtype} of {list(indices.shape)}"
+        )
+    indices = indices[:, None] if indices.dim() == 3 else indices
+    columns = torch.where((indices >= 0) & (indices < len_k), indices, len_k).long()
+    mask = indices.new_zeros((*indices.shape[:-1], len_k + 1), dtype=torch.bool)
+    return mask.scatter_(-1, columns, True)[..., :len_k]
+
+
+def _same_document(cu_q: Tensor, cu_k: Tensor, like: Tensor) -> Tensor:
+    """[B, 1, Sq, Sk], from boundaries in the flattened batch."""
+
+    def documents(boundaries: Tensor, length: int) -> Tensor:
+        tokens = torch.arange(len(like) * length, device=like.device).view(-1, 1, length)
+        return torch.searchsorted(boundaries.to(tokens), tokens, right=True)
+
+    return documents(cu_q, like.shape[2])[..., None] == documents(cu_k, like.shape[3])[:, None]
 
 
 def _packed(
@@ -116,18 +182,40 @@ def _packed(
     return out.unflatten(0, batch_and_length)
 
 
-def _decode(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
-) -> Tensor:
-    """One query, always in float: quantising a cache costs more than reading it once."""
-    batch, _, heads, _ = q.shape
-    is_inference = "dropout_p" not in options and not torch.is_grad_enabled()
-    if is_inference and mask is None and not torch.is_autocast_enabled(q.device.type):
-        lengths = torch.full((batch,), k.shape[1], dtype=torch.int32, device=q.device)
-        return ascend_attn.paged_attention(q, k, v, lengths, **options)  # Splits a long cache.
-    if "sinks" in options or (mask is not None and mask.dim() > 2 and mask.shape[-3] > 1):
-        return ascend_attn.flash_attention(q, k, v, mask, layout="BSHD", **options)
-    # The heads of a group become the rows of one tile, which reads K and V once for them all.
-    rows = q[:, 0].unflatten(1, (k.shape[2], -1))
-    out = ascend_attn.flash_attention(rows, k.transpose(1, 2), v.transpose(1, 2), mask, **options)
-    return out.view(batch, 1, heads, v.shape[3])
+def _is_sliced(
+    module: torch.nn.Module, has_boundaries: bool, len_q: int, kwargs: dict[str, Any]
+) -> bool:
+    """verl slices the text. A tower sees whole images on every rank, and has no token positions."""
+    if getattr(module, "is_causal", False) or kwargs.get("is_causal"):
+        return True
+    positions = kwargs.get("position_ids")
+    return not has_boundaries and positions is not None and positions.shape[1:] == (len_q,)
+
+
+def _sliced_pattern(
+    module: torch.nn.Module,
+    mask: Tensor | None,
+    has_boundaries: bool,
+    len_q: int,
+    len_k: int,
+    kwargs: dict[str, Any],
+) -> Pattern:
+    """The pattern of the whole sequence under verl's Ulysses, if a slice is enough to tell it."""
+    positions, causes = kwargs.get("position_ids"), _extra_masks(kwargs)
+    pattern = _unmasked_pattern(module, kwargs) if mask is None else None
+    if isinstance(mask, LazyMask) and mask.built is None:
+        pattern = mask.unpadded
+    if pattern is None:
+        causes.append("an attention_mask, or a pattern other than causal or sliding")
+    if positions is None or positions.shape[1:] != (len_q,):
+        causes.append("a layer that does not pass [B, S] position_ids to its attention function")
+    if has_boundaries:
+        causes.append("cu_seq_lens_q")
+    if len_k != len_q:
+        causes.append("cached keys")
+    if pattern is None or causes:
+        raise ValueError(
+            f"verl's Ulysses cannot run on ascend_attn with {' or '.join(causes)}; it needs a "
+            "plain decoder and use_remove_padding=True, or else ulysses_sequence_parallel_size=1"
+        )
+    return pattern

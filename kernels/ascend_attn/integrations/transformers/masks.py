@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from ascend_attn.integrations.transformers import verl
+
 
 class Pattern(NamedTuple):
     """Which keys each query sees."""
@@ -20,6 +22,10 @@ class Pattern(NamedTuple):
     key_mask: Tensor | None = None
     cu_seqlens: Tensor | None = None
     """The documents' boundaries in the flattened batch."""
+
+    def is_plain(self) -> bool:
+        """Whether the key mask says everything."""
+        return not self.causal and self.window is None and self.cu_seqlens is None
 
 
 def sliding(size: int | None, causal: bool) -> tuple[int | None, int | None] | None:
@@ -51,8 +57,19 @@ class LazyMask(Tensor):
 
     def dense(self) -> Tensor:
         if self.built is None:
-            self.built = masking_utils.eager_mask(**self.request).to(self.device)
+            if self.request["q_length"] == 1:  # A static cache may have moved on since the request.
+                assert self.pattern.key_mask is not None
+                zero = torch.zeros((), dtype=self.dtype, device=self.device)
+                self.built = zero.where(self.pattern.key_mask, torch.finfo(self.dtype).min)
+            else:
+                self.built = masking_utils.eager_mask(**self.request).to(self.device)
         return self.built
+
+    @property
+    def unpadded(self) -> Pattern | None:
+        """The pattern, if it also holds for a longer sequence that this one is a slice of."""
+        is_plain = self.request["q_length"] > 1 and self.request.get("attention_mask") is None
+        return self.pattern if is_plain else None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,9 +107,11 @@ def _moved(mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> Tensor:
 def make_mask(**request: Any) -> Tensor | None:
     """The mask function that transformers calls. Its keywords are those of its `sdpa_mask`."""
     request = {"dtype": torch.float32, "device": "cpu", "q_offset": 0, "kv_offset": 0, **request}
-    pattern = _plain_pattern(request) or _packed(request)
+    if verl.replaced_attention(request.get("config")):
+        return masking_utils.flash_attention_mask(**request)
     if request["q_length"] == 1:
-        return _single_query_mask(request, pattern)
+        return _single_query_mask(request)
+    pattern = _plain_pattern(request) or _packed(request)
     if pattern is None:
         return masking_utils.eager_mask(**request)
 
@@ -104,21 +123,34 @@ def make_mask(**request: Any) -> Tensor | None:
     position = request["q_offset"] - request["kv_offset"]
     used = position + request["q_length"] if pattern.causal else request["kv_length"]
     pattern = pattern._replace(position=position, key_mask=_key_mask(request, used))
-    is_full = not pattern.causal and pattern.window is None and pattern.cu_seqlens is None
-    if is_full and pattern.key_mask is None:
+    if pattern.is_plain() and pattern.key_mask is None:
         return None
     request["allow_is_bidirectional_skip"] = False
     return LazyMask.of(pattern, request, request["device"])
 
 
-def _single_query_mask(request: dict[str, Any], pattern: Pattern | None) -> Tensor | None:
-    """A key mask as a plain tensor, which suits compiled decoding; None if it hides nothing."""
-    if pattern is not None and pattern.window is None and isinstance(request["q_offset"], int):
-        length = request["kv_length"]
-        is_last = request["q_offset"] - request["kv_offset"] >= length - 1
-        if (is_last or not pattern.causal) and _key_mask(request, length) is None:
-            return None
-    return masking_utils.eager_mask(**request)
+def _single_query_mask(request: dict[str, Any]) -> Tensor | None:
+    """A decoding step needs a bool key mask at most; None if that would hide nothing."""
+    if _sees_every_key(request):
+        key_mask = _key_mask(request, request["kv_length"])
+    else:
+        no_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        key_mask = masking_utils.sdpa_mask(**{**request, **no_skip})
+    if key_mask is None:
+        return None
+    return LazyMask.of(Pattern(key_mask=key_mask), request, request["device"])
+
+
+def _sees_every_key(request: dict[str, Any]) -> bool:
+    """Whether only padding can hide a key from a single query."""
+    pattern = _plain_pattern(request)
+    if pattern is None or not isinstance(request["q_offset"], int):
+        return False
+    before = request["q_offset"] - request["kv_offset"]
+    after = request["kv_length"] - 1 - before
+    left, right = pattern.window or (None, None)
+    right = 0 if pattern.causal else right
+    return (left is None or before <= left) and (right is None or after <= right)
 
 
 def _key_mask(request: dict[str, Any], used: int) -> Tensor | None:

@@ -1,0 +1,1 @@
+"""Attention backends for vLLM and vllm-ascend. `VLLM_USE_ASCEND_ATTN=1` selects them."""

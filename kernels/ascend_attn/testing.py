@@ -3,17 +3,25 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ascend_attn import devices
 from ascend_attn.tools.emulator.device import EmulatedNpu
 from ascend_attn.tools.emulator.faults import EmulationError
+from ascend_attn.tools.timeline.device import TimedNpu
 from ascend_attn.tools.toolchain.install import find_compiler
-from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS, Part
 
-__all__ = ["EmulationError", "emulate"]
+__all__ = ["EmulationError", "emulate", "modelled_time"]
 
 _emulated = functools.cache(EmulatedNpu)
+_timed = functools.cache(TimedNpu)
+
+
+def _part(target: str) -> Part:
+    if target not in PARTS:
+        raise ValueError(f"target is {target!r}; accepted: {', '.join(PARTS)}")
+    return PARTS[target]
 
 
 @contextlib.contextmanager
@@ -31,7 +39,22 @@ def emulate(
     a tensor, has a race or a deadlock, or holds an instruction that the emulator does not know.
     The context applies to the calling thread.
     """
-    if target not in PARTS:
-        raise ValueError(f"target is {target!r}; accepted: {', '.join(PARTS)}")
-    with devices.using(_emulated(PARTS[target], find_compiler(compiler))):
+    with devices.using(_emulated(_part(target), find_compiler(compiler))):
         yield
+
+
+def modelled_time(
+    call: Callable[[], object],
+    *,
+    target: str = DEFAULT_PART,
+    compiler: str | os.PathLike[str] | None = None,
+) -> float:
+    """The modelled seconds that the kernels of `call()` take on an NPU. Nothing is measured.
+
+    The kernels do no arithmetic, so their results are not written. Float tensors may be
+    `torch.empty`, and count as ordinary data. Index tensors are read. Host time and PyTorch's own
+    operators are not counted. `target` and `compiler` are as in `emulate`.
+    """
+    if not callable(call):
+        raise TypeError(f"call is a {type(call).__name__}; accepted: a function of no arguments")
+    return sum(timed.seconds for timed in _timed(_part(target), find_compiler(compiler)).time(call))

@@ -1,1 +1,1 @@
-"""Searching for configs: by timing them on a device, or by the compiler and the cost model."""
+"""Searching for configs: by timing them on a device, or by the compiler and the timeline."""

@@ -58,11 +58,11 @@ class Search:
         for workload in work:
             yield workload, self._measured(workload)
 
-    def best(self, scores: Scores, others: Sequence[Workload]) -> Config | None:
-        """The fastest config that also passes on `others`, which are checked and not timed."""
-        check = trials.verify if self._offline is None else trials.model
+    def best(self, scores: Scores, served: Sequence[Workload]) -> Config | None:
+        """The fastest config that is right on all that it will serve."""
+        check = trials.verify if self._offline is None else trials.emulate
         for config in sorted(scores, key=scores.__getitem__):
-            if all(self._step(check, [Trial(w, config, self._offline)]) for w in others):
+            if all(self._step(check, [Trial(w, config, self._offline)]) for w in served):
                 return config
         return None
 

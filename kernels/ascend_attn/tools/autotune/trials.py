@@ -13,7 +13,7 @@ from ascend_attn.launchers.plan import NoConfigError
 from ascend_attn.tools import workloads
 from ascend_attn.tools.isolation import Refusal
 from ascend_attn.tools.timing import median_seconds
-from ascend_attn.tools.toolchain import check, cost
+from ascend_attn.tools.toolchain import check
 from ascend_attn.tools.toolchain.compiler import compile_source
 from ascend_attn.tools.toolchain.install import Compiler
 from ascend_attn.tools.toolchain.parts import PARTS
@@ -77,20 +77,35 @@ def _stand_in(offline: Offline) -> StandInNpu:
     return StandInNpu(PARTS[offline.part], compiler=offline.compiler.release)
 
 
-def model(trial: Trial) -> Score:
-    """A candidate's modelled time, if it meets its floor and is right on the emulator."""
+def _compile(trial: Trial, workload: Workload) -> list[check.Checked]:
+    """The candidate's kernels in a workload, if they meet their floor."""
     assert trial.offline is not None
-    part, compiler = trial.offline
-    npu, shape, table = _stand_in(trial.offline), trial.workload.shape, trial.table()
-    for workload in [*workloads.suites()[shape.op].variants(shape), trial.workload]:
-        launches = [x for x in check.record(npu, workload, table) if x.shape == shape]
-        compiled = [
-            check.Checked(x, workload, compile_source(x.source, compiler), compiler.release)
-            for x in launches
-        ]
-        if faults := [fault for checked in compiled for fault in checked.faults()]:
-            raise Refusal(faults[0])
-    with testing.emulate(part, compiler.path):
-        _check_output(trial.workload.small(), torch.device("cpu"), table)
-    seconds = sum(cost.estimate(checked, npu.part).total for checked in compiled)
+    compiler = trial.offline.compiler
+    compiled = [
+        check.Checked(x, workload, compile_source(x.source, compiler), compiler.release)
+        for x in check.record(_stand_in(trial.offline), workload, trial.table())
+        if x.shape == trial.workload.shape
+    ]
+    if faults := [fault for checked in compiled for fault in checked.faults()]:
+        raise Refusal(faults[0])
+    return compiled
+
+
+def model(trial: Trial) -> Score:
+    """A candidate's time on the timeline."""
+    assert trial.offline is not None
+    compiled, (part, compiler) = _compile(trial, trial.workload), trial.offline
+    call = trial.workload.prepare(torch.device("cpu"), values=False)
+    with lookup.using(trial.table()):
+        seconds = testing.modelled_time(call, target=part, compiler=compiler.path)
     return Score(seconds, all(checked.report.overlapped for checked in compiled))
+
+
+def emulate(trial: Trial) -> None:
+    """Check that a candidate fits every kernel of its class, and is right on the emulator."""
+    assert trial.offline is not None
+    shape, (part, compiler) = trial.workload.shape, trial.offline
+    for workload in workloads.suites()[shape.op].variants(shape):
+        _compile(trial, workload)
+    with testing.emulate(part, compiler.path):
+        _check_output(trial.workload.small(), torch.device("cpu"), trial.table())

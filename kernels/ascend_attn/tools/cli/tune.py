@@ -205,7 +205,7 @@ def run(arguments: argparse.Namespace) -> int:
         search = Search(offline, workers, journal, progress)
         for workload, scores in search.run(work):
             selectors = _selectors(workload.shape, arguments.also)
-            best = search.best(scores, _also_served(workload.shape, selectors))
+            best = search.best(scores, [workload, *_also_served(workload.shape, selectors)])
             if best is None:
                 failures += 1
                 print(f"{workload}: no candidate passed, so nothing is saved for it", flush=True)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -166,11 +166,6 @@ class Attention(Workload):
         options = {"atten_mask": mask, "sparse_mode": 2 * causal, "scale": self.size.dim**-0.5}
         fused = torch_npu.npu_fusion_attention
         return "npu_fusion_attention", lambda: fused(q, k, v, q.shape[1], "BNSD", **options)[0]
-
-    def trips(self, arguments: Mapping[str, Any]) -> float | None:
-        if "parts" in arguments:
-            return float(self.size.len_k / arguments["ROWS"] / arguments["parts"])
-        return None if "len_k" in arguments else 1
 
 
 class AttentionSuite(Suite):

@@ -1,7 +1,7 @@
 """What the tools need to know about an op in order to compile, tune and check it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,10 +75,6 @@ class Workload(ABC):
     def peer(self, device: torch.device) -> tuple[str, Callable[[], Any]] | None:
         """The name of what users have today on this device, and the same call made with it."""
         return None
-
-    def trips(self, arguments: Mapping[str, Any]) -> float | None:
-        """A launch's mean inner-loop trips per task; `None` if it walks keys as flash does."""
-        return 1
 
 
 class Suite(ABC):

@@ -1,7 +1,7 @@
 """Workloads of the merge."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,9 +66,6 @@ class Merge(Workload):
 
     def small(self) -> "Merge":
         return replace(self, parts=3, rows=dict(MERGE.lengths)[self.shape.length] + 37)
-
-    def trips(self, arguments: Mapping[str, Any]) -> float:
-        return self.parts
 
 
 class MergeSuite(Suite):

@@ -1,7 +1,7 @@
 """Workloads of the row ops."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -110,13 +110,6 @@ class Rows(Workload):
             return F.normalize(y, dim=-1) if self.kind == "l2" else y / y.sum(-1, keepdim=True)
 
         return "PyTorch", call
-
-    def trips(self, arguments: Mapping[str, Any]) -> float:
-        if "parts" in arguments:
-            return float(self.width / arguments["COLS"] / arguments["parts"])
-        if self.depth:
-            return float(self.depth / arguments["BLOCK_K"] * -(-self.width // arguments["BLOCK_N"]))
-        return 1
 
 
 class RowSuite(Suite):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -147,13 +147,6 @@ class Cached(Workload):
         call = replace(self, page=0).inputs(device)
         q, k, v = (call[name].transpose(1, 2) for name in ("q", "k_cache", "v_cache"))
         return "SDPA", lambda: F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-
-    def trips(self, arguments: Mapping[str, Any]) -> float | None:
-        if "parts" in arguments:
-            return float(arguments["parts"])
-        if "splits" not in arguments:
-            return 1
-        return float(math.ceil(self.size.len_k / arguments["BLOCK_N"] / arguments["splits"]))
 
 
 class CachedSuite(Suite):

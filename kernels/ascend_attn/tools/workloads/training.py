@@ -1,8 +1,7 @@
 """Workloads of the backward kernels, dropout and packed sequences."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -116,12 +115,6 @@ class Training(Attention):
 
     def peer(self, device: torch.device) -> None:
         return None
-
-    def trips(self, arguments: Mapping[str, Any]) -> float | None:
-        if self.op != BACKWARD_KV.name:
-            return None
-        tiles = math.ceil(self.size.len_q / arguments["BLOCK_N"])
-        return float(arguments["group"] * ((tiles + 1) / 2 if self.causal else tiles))
 
 
 class TrainingSuite(Suite):

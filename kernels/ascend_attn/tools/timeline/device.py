@@ -1,0 +1,109 @@
+"""An NPU that times each launch, and does none of its arithmetic."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ascend_attn import devices
+from ascend_attn.tools.emulator.device import EmulatedNpu, run_time_arguments
+from ascend_attn.tools.emulator.launch import Kernel
+from ascend_attn.tools.emulator.memory import Buffer, Memory
+from ascend_attn.tools.emulator.sync import PIPES
+from ascend_attn.tools.timeline.calls import COSTS
+from ascend_attn.tools.timeline.core import TimedCore
+from ascend_attn.tools.timeline.rates import Rates
+from ascend_attn.tools.toolchain import mlir
+from ascend_attn.tools.toolchain.install import Compiler
+from ascend_attn.tools.toolchain.parts import Part
+from ascend_attn.tools.toolchain.standin import Launch
+
+_WORKSPACE = Memory("the workspace", np.empty(0, np.uint8))
+# Past this many instructions, only a sample of the programs runs. Each of them then has so many
+# tasks that they finish at nearly the same time.
+_MOST_INSTRUCTIONS = 600_000
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A launch's modelled time."""
+
+    launch: Launch
+    cores: list[TimedCore]
+    """Of the slowest program. One vector core stands for both, since the other has no more work."""
+    shared_seconds: float
+    """What the memory that all cores share needs at least."""
+
+    @property
+    def core_seconds(self) -> float:
+        return max(max(core.free) / core.clock_hz for core in self.cores)
+
+    @property
+    def seconds(self) -> float:
+        return max(self.core_seconds, self.shared_seconds)
+
+    def busy(self) -> dict[str, float]:
+        """The share of the time that each pipe works, by names such as "cube MTE2"."""
+        shares: dict[str, float] = {}
+        for core in self.cores:
+            cycles = [0.0] * len(PIPES)
+            for pipe, start, end in core.spans:
+                cycles[pipe] += end - start
+            for pipe_name, used in zip(PIPES, cycles, strict=True):
+                if used:
+                    name = f"{'vector' if core.number else 'cube'} {pipe_name}"
+                    shares[name] = used / core.clock_hz / self.seconds
+        return shares
+
+
+@functools.lru_cache(maxsize=256)
+def _loaded(name: str, module: str) -> Kernel:
+    return Kernel(name, mlir.parse(module), COSTS.find)
+
+
+class TimedNpu(EmulatedNpu):
+    def __init__(self, part: Part, compiler: Compiler) -> None:
+        super().__init__(part, compiler)
+        self._rates = Rates()
+        self._timed: list[Timed] = []
+
+    def time(self, call: Callable[[], Any], rates: Rates | None = None) -> list[Timed]:
+        """Each launch of `call`."""
+        self._rates, self._timed = rates or Rates(), []
+        with devices.using(self):
+            call()
+        return self._timed
+
+    def on_launch(self, launch: Launch) -> None:
+        kernel, programs = _loaded(launch.kernel, self.module(launch)), launch.grid[0]
+        arguments = run_time_arguments(launch)
+
+        def run(program: int) -> list[TimedCore]:
+            numbers = kernel.core_numbers[:2]
+            cores = [TimedCore(program, n, self._rates, self.part.clock_hz) for n in numbers]
+            kernel.run_program(cores, _WORKSPACE, arguments, programs)
+            return cores
+
+        ran = [run(0)]
+        stride = 1 + programs * sum(len(core.spans) for core in ran[0]) // _MOST_INSTRUCTIONS
+        ran += map(run, range(programs - 1, 0, -stride))
+        slowest = max(ran, key=lambda cores: max(max(core.free) for core in cores))
+        self._timed.append(Timed(launch, slowest, self._shared_seconds(ran, programs)))
+        tensors = [x for x in launch.arguments.values() if isinstance(x, torch.Tensor)]
+        if all(x.dtype in (torch.int32, torch.int64) for x in tensors):
+            super().on_launch(launch)  # Later launches read the indices that it writes.
+
+    def _shared_seconds(self, ran: list[list[TimedCore]], programs: int) -> float:
+        """Every transfer passes the L2 cache, and each byte of a tensor passes HBM once."""
+        moved: Counter[Buffer] = Counter()
+        for cores in ran:
+            for core in cores:
+                twins = 2 if core.number and len(cores) > 1 else 1
+                for buffer, size in core.moved.items():
+                    moved[buffer] += size * twins * programs // len(ran)
+        from_hbm = sum(min(size, buffer.end - buffer.start) for buffer, size in moved.items())
+        return max(from_hbm, moved.total() / self._rates.l2_over_hbm) / self.part.hbm_bytes_per_s

@@ -50,10 +50,10 @@ OP_FLASH_VARLEN = f"{OP_PACKED}, {OP_EXTRAS}, *, {OP_PACKED_GEOMETRY}, {OP_SCORE
 OP_RESULTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse"
 SCHEMAS = {
     "flash_attention": f"({OP_FLASH}, str? p_format=None) -> (Tensor, Tensor)",
-    "flash_attention_backward": f"({OP_RESULTS}, {OP_FLASH}, bool mask_gradient=False) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "flash_attention_backward": f"({OP_RESULTS}, {OP_FLASH}, bool mask_gradient=False, "
+    "bool all_keys=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "flash_attention_varlen": f"({OP_FLASH_VARLEN}, str? p_format=None) -> (Tensor, Tensor)",
-    "flash_attention_varlen_backward": f"({OP_RESULTS}, {OP_FLASH_VARLEN}) "
+    "flash_attention_varlen_backward": f"({OP_RESULTS}, {OP_FLASH_VARLEN}, bool all_keys=False) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     "int8_attention_varlen": f'({OP_PACKED}, *, {OP_PACKED_GEOMETRY}, str pv="int8") '
     "-> (Tensor, Tensor)",

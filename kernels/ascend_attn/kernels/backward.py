@@ -63,9 +63,12 @@ def flash_backward_q(
     scoring: Scoring,
     weighting: Weighting,
     unity: tl.tensor,
+    renormalise: tl.float32,
     REFINE: tl.constexpr,
 ) -> None:
     """A task is BLOCK_M queries of one head. It also stores their statistics.
+
+    `renormalise` is 1 if the weights of these keys should sum to one, and otherwise 0.
 
     With REFINE, DELTA is summed from the weights, which is more exact than the saved output. A
     second launch can take that DELTA from `refined`, which is a copy of the statistics. Reading
@@ -105,7 +108,8 @@ def flash_backward_q(
         sink = 0.0
         if sinks_ptr is not None:
             sink = rebuild_weights(tl.load(sinks_ptr + task.h), shift, 1.0, scoring)
-        share = 1.0 / tl.where(p_sum + sink == 0, 1.0, p_sum + sink)
+        total = (p_sum + sink) * renormalise
+        share = 1.0 / tl.where(total == 0, 1.0, total)
         if REFINE:
             delta = (ds_sum + delta * p_sum) * share - d_lse
         if sinks_ptr is not None:

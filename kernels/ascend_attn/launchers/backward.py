@@ -88,6 +88,8 @@ class _Backward:
     def _bind_q(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
         (load, options), dq = self._keys.load(config, lengths), Gradients.empty(like).q
+        # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
+        refine = self._two_rounds or like.sinks is not None or records.has_bias(problem, like)
         launch = device.bind(
             flash_backward_q,
             "cube",
@@ -95,8 +97,8 @@ class _Backward:
             **self._shared(config, {"k": load, "v": load}, out=like.out, dq=dq),
             refined=self._stats,
             unity=1.0 if device.lowering.on_cube else None,
-            # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
-            REFINE=self._two_rounds or like.sinks is not None or records.has_bias(problem, like),
+            renormalise=float(refine or problem.options.all_keys),
+            REFINE=refine,
         )
         tables = bind_tables(device, problem, config.block_m, lengths)
 

@@ -36,7 +36,7 @@ def _define_backward(
     op = define_attention(
         name,
         f"Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {tensors}",
-        keywords,
+        (*keywords, "all_keys"),
         check_backward,
         plan,
         results=f"({', '.join(['Tensor'] * len(gradients))})",
@@ -64,7 +64,7 @@ def _register_gradients(op: Any, backward_op: Any, results: tuple[str, ...]) -> 
     def gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *inputs = ctx.saved_tensors
         wanted = dict(zip(names, ctx.needs_input_grad, strict=False))
-        options = dict(ctx.options)
+        options = dict(ctx.options, all_keys=True)
         if d_out is None:
             d_out = torch.zeros_like(out)
         if options.pop("p_format") is not None:

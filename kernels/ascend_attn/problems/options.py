@@ -26,6 +26,8 @@ class Options(NamedTuple):
     pv: str = "int8"
     num_splits: int | None = None
     mask_gradient: bool = False
+    all_keys: bool = False
+    """Whether a backward pass has every key of its LSE. A step of ring attention has only some."""
 
 
 class Inputs(NamedTuple):

@@ -69,7 +69,7 @@ class Training(Attention):
         more = {"mask_gradient": True} if "mask_gradient" in self.features else {}
         return (
             functools.partial(forward, *given, **keywords),
-            lambda *results: backward(*results, *given, **keywords, **more),
+            lambda *results: backward(*results, *given, **keywords, **more, all_keys=True),
         )
 
     def prepare(self, device: torch.device, values: bool = True) -> Callable[[], Any]:

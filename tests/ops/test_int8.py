@@ -9,6 +9,7 @@ import torch
 
 from ascend_attn import int8_attention, int8_attention_prequantized, quantize_kv
 from ascend_attn.tools import activations, reference
+from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 from support.attention import DEVICE, DTYPES, assert_same_bits, check_int8, qkv, randn
 
 both_modes = pytest.mark.parametrize("pv", ["int8", "float"])
@@ -96,6 +97,15 @@ def test_prequantized_has_the_same_bits_for_any_query(pv, options):
         q = arrange(randn(1, heads, len_q, 80, dtype=k.dtype))
         want = int8_attention(q, k, v, pv=pv, return_lse=True, **options)
         assert_same_bits(int8_attention_prequantized(q, kv, return_lse=True, **options), want)
+
+
+@both_modes
+def test_the_released_op_keeps_a_large_mean_in_v(backend, pv):
+    """Its results have no room for the mean, so taking that out would lose it."""
+    q, k, v = qkv(20, 200)
+    ops, v = torch.ops.ascend_attn, v + 3
+    out, _ = ops.int8_attention_prequantized(q, ops.quantize_kv(k, v, pv=pv))
+    assert reference.relative_error(out, reference.attention(q, k, v)[0]) <= INT8_TOLERANCE
 
 
 def test_the_key_mask_of_quantize_kv_stays_in_force(backend):

@@ -46,9 +46,10 @@ def test_opcheck(name, plain):
 
 
 @pytest.mark.parametrize("pv", ["int8", "float"])
-def test_opcheck_quantize_kv(pv):
+@pytest.mark.parametrize("name", ["quantize_kv", "quantize_kv_centred"])
+def test_opcheck_quantize_kv(name, pv):
     _, k, v = dense(1, 9)
-    torch.library.opcheck(OPS.quantize_kv.default, (k, v, randn(1, 9) > 0), {"pv": pv})
+    torch.library.opcheck(getattr(OPS, name).default, (k, v, randn(1, 9) > 0), {"pv": pv})
 
 
 @all_ops

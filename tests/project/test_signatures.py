@@ -64,6 +64,7 @@ SCHEMAS = {
     "int8_attention_prequantized": "(Tensor q, Tensor[] kv, Tensor? attn_mask=None, "
     f"*, {OP_GEOMETRY}) -> (Tensor, Tensor)",
 }
+SCHEMAS["quantize_kv_centred"] = SCHEMAS["quantize_kv"]
 
 
 def test_the_public_names():

@@ -37,6 +37,8 @@ class Means(NamedTuple):
     parts: tl.int32
     PARTS: tl.constexpr
     """Room for so many parts."""
+    centring: tl.float32
+    """1 if V's mean may be taken out, and otherwise 0."""
     k_ptr: tl.tensor = None
     v_ptr: tl.tensor = None
     """`None` if V stays float."""
@@ -117,7 +119,8 @@ def _centre_and_size(
     """
     mean = _add_parts(means.v_ptr, head, parts, means.PARTS, COLS)
     spread = _add_parts(means.spread_ptr, head, parts, means.PARTS, COLS)
-    centre = mean * (tl.sum(tl.abs(mean) - _LARGE_MEAN * spread, 0) > 0).to(tl.float32)
+    is_large = tl.sum(tl.abs(mean) - _LARGE_MEAN * spread, 0) > 0
+    centre = mean * (is_large.to(tl.float32) * means.centring)
     size = larger(spread, tl.abs(mean - centre))
     # Only channels above the average are scaled down.
     return centre, larger(size, larger(tl.sum(size + tl.abs(mean) * 2.0**-12, 0) / COLS, TINY))

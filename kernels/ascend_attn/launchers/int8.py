@@ -139,5 +139,5 @@ def plan_int8(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
 def plan_prequantized(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
     if 0 in problem.scores_shape:
         return lambda x: without_keys(problem.empty_outputs(x.q))
-    attend = _Int8(device, problem, x, key_bias=Quantized._make(x.kv or ()).masked)
-    return lambda x: attend(x, Quantized._make(x.kv or ()))
+    attend = _Int8(device, problem, x, key_bias=Quantized.of(x.kv or ()).masked)
+    return lambda x: attend(x, Quantized.of(x.kv or ()))

@@ -90,9 +90,9 @@ class KeysQuantizer:
         self._run = Tuned(device, QUANTIZE.shape(x.k.dtype, call.keys.widest, mask), self._bind)
 
     def _bind(self, config: Config) -> Callable[..., None]:
-        device, packed, (keys, options, _) = self._device, self._packed, self._call
+        device, packed, (keys, options, _, centred) = self._device, self._packed, self._call
         layout = "THD" if packed else options.layout
-        means = Means(min(triton.cdiv(keys.length, config.block_m), _PARTS), _PARTS)
+        means = Means(min(triton.cdiv(keys.length, config.block_m), _PARTS), _PARTS, float(centred))
         heads = keys.batch * keys.heads
         tiles = keys.batch * triton.cdiv(keys.length, KEY_TILE)
         tables = None
@@ -137,7 +137,7 @@ class KeysQuantizer:
         self, x: Inputs, kept: Tensor | None = None, counted: Tensor | None = None
     ) -> Quantized:
         """Keys that are not `kept` are removed. Those not `counted` stay out of the statistics."""
-        keys, options, masked = self._call
+        keys, options, masked, _ = self._call
         kv = Quantized.empty(x.k, keys, options.pv, masked, self._packed is not None)
         self._run(x, kv, None if kept is None else _key_weights(kv, kept, counted))
         return kv
@@ -152,7 +152,7 @@ def plan_quantize(device: Device, call: Quantizing, x: Inputs) -> Run[list[Tenso
         kept = x.key_mask
         if kept is not None:
             kept = kept[:, None] if kept.dim() == 2 else kept[:, :, 0]
-        return list(quantize(x, kept))
+        return call.results(quantize(x, kept))
 
     return run
 

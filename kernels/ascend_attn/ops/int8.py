@@ -1,5 +1,7 @@
 """The int8 attention ops."""
 
+from typing import Any
+
 from ascend_attn.launchers.int8 import plan_int8, plan_prequantized
 from ascend_attn.launchers.quantize import plan_quantize
 from ascend_attn.ops.attention import GEOMETRY, define_attention
@@ -23,16 +25,26 @@ int8_attention_varlen = define_attention(
     plan_int8,
     autocast=3,
 )
-quantize_kv = define_attention(
-    "quantize_kv",
-    "Tensor k, Tensor v, Tensor? key_mask=None",
-    ("pv", "layout"),
-    check_quantize,
-    plan_quantize,
-    results="Tensor[]",
-    empty=lambda call, x: call.empty_outputs(x.k),
-    autocast=2,
-)
+
+
+def _define_quantize(name: str, centred: bool) -> Any:
+    op = define_attention(
+        name,
+        "Tensor k, Tensor v, Tensor? key_mask=None",
+        ("pv", "layout"),
+        lambda x, options: check_quantize(x, options)._replace(centred=centred),
+        plan_quantize,
+        results="Tensor[]",
+        empty=lambda call, x: call.empty_outputs(x.k),
+        autocast=2,
+    )
+    refuse_gradients(op)
+    return op
+
+
+quantize_kv = _define_quantize("quantize_kv_centred", centred=True)
+# Graphs that were compiled or exported with release 0.1.0 call this op, and count its results.
+_define_quantize("quantize_kv", centred=False)
 int8_attention_prequantized = define_attention(
     "int8_attention_prequantized",
     "Tensor q, Tensor[] kv, Tensor? attn_mask=None",
@@ -41,5 +53,5 @@ int8_attention_prequantized = define_attention(
     plan_prequantized,
     autocast=1,
 )
-for _op in (int8_attention, int8_attention_varlen, quantize_kv, int8_attention_prequantized):
+for _op in (int8_attention, int8_attention_varlen, int8_attention_prequantized):
     refuse_gradients(_op)

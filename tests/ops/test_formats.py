@@ -28,7 +28,7 @@ def rounded(p, name):
     padded = F.pad(p, (0, -len(p) % 1024)).to(DEVICE)
     out = padded.new_empty(padded.shape)
     launch = devices.of(DEVICE).bind(round_all, "vector", {}, tasks=len(out) // 1024, FORMAT=name)
-    launch(padded, out)
+    launch(p=padded, out=out)
     return out[: len(p)].cpu()
 
 

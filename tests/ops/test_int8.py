@@ -83,12 +83,12 @@ def test_a_key_that_one_head_of_a_group_keeps_is_not_removed():
     [
         {},
         {"causal": True, "align": "bottom_right"},
-        {"scale": -0.088, "window": (50, 3)},
+        {"scale": -0.088, "window": (197, 3), "align": "bottom_right"},
         {"layout": "BSHD"},
     ],
     ids=str,
 )
-def test_prequantized_has_the_same_bits_for_any_query(pv, options):
+def test_prequantized_has_the_same_bits_when_no_key_is_hidden(pv, options):
     layout = options.get("layout", "BHSD")
     arrange = (lambda x: x.transpose(1, 2)) if layout == "BSHD" else (lambda x: x)
     _, k, v = map(arrange, qkv(1, 200, 80, dim_v=40))
@@ -97,6 +97,18 @@ def test_prequantized_has_the_same_bits_for_any_query(pv, options):
         q = arrange(randn(1, heads, len_q, 80, dtype=k.dtype))
         want = int8_attention(q, k, v, pv=pv, return_lse=True, **options)
         assert_same_bits(int8_attention_prequantized(q, kv, return_lse=True, **options), want)
+
+
+@both_modes
+def test_prequantized_keys_that_no_query_sees_only_change_the_rounding(pv):
+    q, k, v = qkv(130, 200, 80, dim_v=40)
+    options = {"scale": -0.088, "window": (50, 3)}
+    out = int8_attention_prequantized(q, quantize_kv(k, v, pv=pv), **options)
+    exact, _ = reference.attention(q, k, v, **options)
+    assert reference.relative_error(out, exact) <= INT8_TOLERANCE
+    seen = quantize_kv(k[:, :, :133], v[:, :, :133], pv=pv)
+    want = int8_attention(q, k, v, pv=pv, **options)
+    assert_same_bits(int8_attention_prequantized(q, seen, **options), want)
 
 
 @both_modes

@@ -13,7 +13,7 @@ from ascend_attn import (
     int8_attention_varlen,
 )
 from ascend_attn.devices.ascend import ascend_target
-from ascend_attn.kernels import flash as flash_kernel
+from ascend_attn.tiles import walk
 from ascend_attn.tools import reference
 from ascend_attn.tools.toolchain.check import compile_launches
 from ascend_attn.tools.toolchain.install import find_compiler
@@ -163,15 +163,15 @@ def test_lengths_stop_at_the_tensor_whatever_the_offsets_hold(op):
 @pytest.mark.parametrize("causal", [False, True])
 def test_one_long_sequence_among_short_ones_keeps_every_core_busy(monkeypatch, causal):
     """Counts each core's key tiles, with the arithmetic left out."""
-    tl, tiles = flash_kernel.tl, [0] * 20
-    visible = flash_kernel.visible_tiles
+    tl, tiles = walk.tl, [0] * 20
+    visible = walk.visible_tiles
 
     def counted(*args):
         origin, count, end = visible(*args)
         tiles[int(tl.program_id(0).handle.data.item())] += int(count.handle.data.item())
         return origin, 0, end
 
-    monkeypatch.setattr(flash_kernel, "visible_tiles", counted)
+    monkeypatch.setattr(walk, "visible_tiles", counted)
     cu = offsets([20] * 9 + [5120] + [30] * 10)
     with devices.using(strict(ascend_target("cpu", 20, 40))):
         flash_attention_varlen(*packed_qkv(5600, 5600, 16, heads=1), cu, cu, causal=causal)

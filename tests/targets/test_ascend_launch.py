@@ -294,11 +294,13 @@ def test_a_private_format_is_refused_even_when_the_call_is_planned_already(op, m
 @pytest.mark.parametrize("op", [flash_attention, int8_attention])
 @pytest.mark.parametrize("dim", [59, 128])
 def test_lengths_batches_and_heads_compile_nothing_new(op, dim):
+    """Every key is seen here. A call that sees less than a tile of keys has its own kernel."""
+    causal = {"causal": True, "align": "bottom_right"}
     with Counting().active() as npu:
-        op(*inputs(dim=dim), causal=True)
+        op(*inputs(dim=dim), **causal)
         first = len(npu.compiled)
         for count, length in enumerate((256, 257, 512, *range(300, 2000, 100)), start=1):
-            op(*inputs(count, length, dim, batch=count % 3 + 1, heads=count % 17 + 1), causal=True)
+            op(*inputs(count, length, dim, batch=count % 3 + 1, heads=count % 17 + 1), **causal)
     assert len(npu.compiled) == first
 
 
@@ -380,7 +382,7 @@ def test_a_table_made_during_capture_is_not_kept(monkeypatch):
         npu.driver.is_current_stream_capturing = lambda: False
         flash_attention(*inputs())
         flash_attention(*inputs())
-    tables = [x.arguments["scoring_edges_ptr"] for x in npu.launches]
+    tables = [x.arguments["scoring_edges_table_ptr"] for x in npu.launches]
     assert tables[0] is not tables[1] and tables[1] is tables[2]
 
 

@@ -115,20 +115,26 @@ def test_flash_at_head_size_128_meets_its_target(features, len_k, most):
 
 
 @pytest.mark.parametrize("len_k", [77, 333])
-def test_no_masked_load_feeds_a_dot(len_k):
-    """The compiler would shrink that dot, and the columns past the tail would be stale."""
-    module = compiled_flash(len_k=len_k).report.module
-    assert "set_l1" not in module
-    cube = Values(mlir.device_functions(mlir.parse(module))["AIC"])
-    dots = [op for op in cube.function.walk() if (op.word("callee") or "").startswith("mma_tile")]
-    assert len(dots) == 2
-    assert all(cube.constant(size) for dot in dots for size in dot.operands[3:6])
+def test_no_masked_load_of_k_or_v_feeds_a_dot(len_k):
+    """The compiler would shrink that dot, and the columns past the tail would be stale.
+
+    It may shrink the first dot to the valid rows of Q, since no other row is stored.
+    """
+    module = mlir.parse(compiled_flash(len_k=len_k).report.module)
+    cube = Values(mlir.device_functions(module)["AIC"])
+
+    def calls(name):
+        return [op for op in cube.function.walk() if (op.word("callee") or "").startswith(name)]
+
+    [scores, result] = calls("mma_tile")
+    assert len(calls("set_l1")) <= 1  # It clears a masked tile, which here is Q's.
+    assert all(map(cube.constant, [*scores.operands[4:6], *result.operands[3:6]]))
 
 
 def test_results_are_cached_and_a_damaged_cache_is_redone(tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
     report = compiled_sample().report
-    paths = list(tmp_path.rglob("*.json"))
+    paths = list(tmp_path.glob("*/*"))
     assert len(paths) == 2  # The compiler's input and its output.
     for path in paths:
         path.write_text("{")

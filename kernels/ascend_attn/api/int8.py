@@ -143,7 +143,11 @@ def int8_attention_prequantized(
     layout: Layout = "BHSD",
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`int8_attention` on the result of `quantize_kv`, with the same bits."""
+    """`int8_attention` on the result of `quantize_kv`.
+
+    The bits are the same if every key is seen by some query. `int8_attention` leaves the other keys
+    out of its scales, but here they have entered them already.
+    """
     check_tensors(1, q=q, attn_mask=attn_mask)
     if not isinstance(kv, QuantizedKV):
         raise refuse("kv", kv, "the result of quantize_kv")

@@ -309,3 +309,14 @@ def test_memory_is_linear_in_the_length():
 def test_fp32_where_one_key_has_nearly_all_the_weight(backend):
     q, _, v = qkv(96, 96, 128, dtype=torch.float32)
     check_gradients(q * 1.5, q * 1.5, v)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=str)
+def test_the_backward_op_takes_some_of_the_keys_with_the_lse_of_all(backend, options):
+    """Ring attention relies on this, in 16 bits."""
+    q, k, v = qkv(20, 70)
+    out, lse = flash_attention(q, k, v, return_lse=True, **options)
+    saved, op = (randn(*out.shape, dtype=out.dtype), None, out, lse), torch.ops.ascend_attn
+    whole = op.flash_attention_backward(*saved, q, k, v, **options)
+    part = op.flash_attention_backward(*saved, q, k[:, :, :30], v[:, :, :30], **options)
+    torch.testing.assert_close(part[1:3], [x[:, :, :30] for x in whole[1:3]])

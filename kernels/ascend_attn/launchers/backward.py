@@ -89,7 +89,9 @@ class _Backward:
         device, problem, like = self._device, self._problem, self._like
         (load, options), dq = self._keys.load(config, lengths), Gradients.empty(like).q
         # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
-        refine = self._two_rounds or like.sinks is not None or records.has_bias(problem, like)
+        float_mask = like.attn_mask is not None and like.attn_mask.is_floating_point()
+        per_head_terms = like.sinks is not None or like.alibi_slopes is not None
+        refine = self._two_rounds or float_mask or per_head_terms
         launch = device.bind(
             flash_backward_q,
             "cube",

@@ -74,7 +74,7 @@ def pytest_collection_modifyitems(items):
         sensitive = item.path.stem in ("test_ops", "test_interpreter", "test_nvidia_builds")
         if sensitive or _sampled(item, 12):
             item.add_marker("short")
-        if _is_emulated(item) and not _sampled(item, 23):
+        if _is_emulated(item) and not _sampled(item, 13):
             item.add_marker("slow")
 
 

@@ -30,6 +30,7 @@ LAYERS = [
     "ascend_attn.tools.cli",
     "ascend_attn.__main__",
     "ascend_attn_doctor",
+    "ascend_attn_vllm",
 ]
 
 

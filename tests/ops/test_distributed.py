@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import os
+import random
 import re
 import socket
 import subprocess
@@ -14,8 +16,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ascend_attn.distributed import context_parallel_attention, layouts, ring
+from ascend_attn.distributed import context_parallel_attention, layouts, parts, ring, steps
 from ascend_attn.tools import reference
 from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 from support.attention import DEVICE
@@ -59,6 +62,9 @@ class Case:
     layout: str = "BHSD"
     batch: int = 1
     int8: bool = False
+    documents: tuple | None = None
+    masked: bool = False
+    window: tuple | None = None
 
     def whole(self):
         """Q, K, V and the output's gradient, joint tokens first."""
@@ -73,6 +79,27 @@ class Case:
         )
         return [torch.randn(self.batch, *s, generator=generator).to(self.dtype) for s in shapes]
 
+    def masks(self):
+        """The key mask hides the first keys, so that some causal rows see nothing."""
+        length = self.joint + sum(self.key_lengths or self.lengths)
+        keep = torch.rand(self.batch, length, generator=torch.Generator().manual_seed(1)) < 0.7
+        keep[0, :2] = False
+        return {
+            "cu_seqlens": self.documents and torch.tensor(self.documents),
+            "key_mask": keep if self.masked else None,
+            "window": self.window,
+        }
+
+    def dense_mask(self):
+        """The documents and the key mask, for one process."""
+        keep = self.masks()["key_mask"][:, None, None] if self.masked else None
+        if self.documents is None:
+            return keep
+        same = torch.zeros([self.joint + sum(self.lengths)] * 2, dtype=torch.bool)
+        for start, end in itertools.pairwise(self.documents):
+            same[start:end, start:end] = True
+        return same if keep is None else same & keep
+
     def swap(self, x):
         return x if self.layout in ("BHSD", "BNSD") else x.transpose(1, 2)
 
@@ -81,16 +108,19 @@ def run_rank(case, ulysses):
     """This rank's output and gradients, then those of the joint tokens. Its loss has its own
     outputs, and on the last rank the joint ones too."""
     rank, keys = dist.get_rank(), case.key_lengths or case.lengths
+    whole = case.whole()
+    if case.documents:  # Padding may hold anything.
+        for x in whole[1:3]:
+            x[:, :, : case.documents[0]] = x[:, :, case.documents[-1] :] = torch.nan
     pieces = [
         [case.swap(piece).clone() for piece in x.split([case.joint, *lengths], 2)]
-        for x, lengths in zip(case.whole(), (case.lengths, keys, keys, case.lengths), strict=True)
+        for x, lengths in zip(whole, (case.lengths, keys, keys, case.lengths), strict=True)
     ]
     (*own, d_out), (*joint, d_joint) = ([x[index] for x in pieces] for index in (rank + 1, 0))
     inputs = [x.requires_grad_(not case.int8) for x in own + joint * bool(case.joint)]
     options = {name: getattr(case, name) for name in ("causal", "scale", "layout", "int8")}
-    result = context_parallel_attention(
-        *own, **groups(ulysses), joint_qkv=joint if case.joint else None, **options
-    )
+    options |= groups(ulysses) | case.masks()
+    result = context_parallel_attention(*own, joint_qkv=joint if case.joint else None, **options)
     outs = result if case.joint else (result,)
     assert all(out.is_contiguous() for out in outs)
     grads = []
@@ -103,12 +133,18 @@ def run_rank(case, ulysses):
 
 def one_process(case, dtype):
     *inputs, d_out = (x.to(dtype).requires_grad_() for x in case.whole())
-    out, lse = reference.attention(*inputs, causal=case.causal, scale=case.scale, dtype=dtype)
+    options = {"causal": case.causal, "scale": case.scale, "window": case.window}
+    out, lse = reference.attention(*inputs, case.dense_mask(), **options, dtype=dtype)
     return (out.detach(), *torch.autograd.grad(out, inputs, d_out)), lse.detach()
 
 
-def check(ranks, ulysses, case):
-    results = ranks(len(case.lengths)).run(run_rank, case, ulysses)
+def run_rank_in_short_strips(case, ulysses):
+    with mock.patch.object(parts, "_STRIP", 8):
+        return run_rank(case, ulysses)
+
+
+def check(ranks, ulysses, case, run=run_rank):
+    results = ranks(len(case.lengths)).run(run, case, ulysses)
     for result in results:
         if isinstance(result, Exception):
             raise result
@@ -124,7 +160,9 @@ def check(ranks, ulysses, case):
         return
     # The usual rule. A ring also weighs its parts by fp32 LSEs, whose rounding one process lacks.
     is_ring = ulysses < len(case.lengths)
-    weighing = is_ring * torch.finfo(torch.float32).eps * float(lse.abs().max())
+    weighing = (
+        is_ring * torch.finfo(torch.float32).eps * float(lse.nan_to_num(neginf=0).abs().max())
+    )
     for ours, plain, right in zip(got, one_process(case, case.dtype)[0], exact, strict=True):
         allowed = reference.float_tolerance(plain, right) + weighing * float(right.abs().max())
         torch.testing.assert_close(ours, right, rtol=0, atol=allowed)
@@ -186,6 +224,118 @@ def test_int8(ranks, size, ulysses, causal):
     check(ranks, ulysses, Case(lengths, (2, 1), causal, 6, dtype=torch.float16, int8=True))
 
 
+HALF = functools.partial(Case, dtype=torch.float16)
+# Documents cross shards, end where a shard does, are empty, and leave padding at both ends.
+TWO = functools.partial(HALF, (11, 7), documents=(1, 4, 4, 14, 17))
+FOUR = functools.partial(HALF, (6, 3, 0, 8), documents=(0, 2, 11, 15))
+MASKED = {
+    "documents-ulysses2": (2, TWO(heads=(4, 2), causal=True, window=(3, None), batch=2)),
+    "documents-ring2": (1, TWO(causal=True, dtype=torch.float32, layout="BSHD", scale=0.4)),
+    "documents-ring4": (1, FOUR(heads=(1, 1), documents=(0, 6, 15))),
+    "documents-2x2": (2, FOUR(causal=True, joint=3, dtype=torch.bfloat16)),
+    "documents-window-ring2": (1, TWO(window=(4, 2))),
+    "documents-keys-ring2": (1, TWO(heads=(1, 1), causal=True, masked=True, batch=2)),
+    "keys-ulysses2": (2, HALF((5, 7), masked=True, joint=3, batch=2, window=(2, 3))),
+    "keys-ring2": (1, HALF((5, 7), causal=True, masked=True)),
+    "keys-2x2": (2, HALF((3, 0, 4, 5), key_lengths=(2, 6, 0, 3), masked=True, joint=4)),
+    "window-ring4": (1, HALF((5, 4, 6, 5), (1, 1), window=(3, 2))),
+    "window-no-hop": (1, HALF((0, 9), (1, 1), window=(2, 1))),
+    "window-cross": (1, HALF((9, 4), (1, 1), key_lengths=(3, 6), window=(2, None), masked=True)),
+    "all-ulysses4": (4, FOUR(heads=(4, 2), causal=True, masked=True, window=(5, 0))),
+    "all-ring4": (1, FOUR(heads=(1, 1), causal=True, masked=True, window=(5, None))),
+    "all-2x2": (2, FOUR(masked=True, window=(3, 4), joint=2, dtype=torch.float32)),
+    "int8-documents": (1, TWO(heads=(1, 1), causal=True, int8=True)),
+    "int8-keys-window": (1, HALF((9, 7), (1, 1), masked=True, window=(5, 2), int8=True)),
+    "int8-all": (2, TWO(causal=True, masked=True, window=(6, None), int8=True)),
+}
+
+
+@pytest.mark.parametrize(("ulysses", "case"), MASKED.values(), ids=MASKED)
+def test_documents_key_masks_and_windows(ranks, ulysses, case):
+    check(ranks, ulysses, case, run_rank_in_short_strips)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_steps_show_each_query_its_keys_exactly_once(size):
+    """Every combination of masks. The parts' arguments go to the reference, and no kernel runs."""
+    draw = random.Random(size)
+    for causal, windowed, packed, masked, _ in itertools.product(*[[False, True]] * 4, range(4)):
+        lengths = (*draw.choices([0, 1, 5, 9], k=size - 1), 7)
+        total, sides = sum(lengths), [None, 0, 1, 4, 12, 2**63 - 1]
+        case = Case(
+            lengths,
+            causal=causal,
+            window=tuple(draw.choices(sides, k=2)) if windowed else None,
+            documents=tuple(sorted(draw.choices(range(total + 1), k=4))) if packed else None,
+            masked=masked,
+        )
+        masks, x = case.masks(), torch.zeros(1, 1, total, 1)
+        settings = parts.Settings(None, False, masks["cu_seqlens"], masks["key_mask"])
+        left, right = case.window or (None, None)
+        band = steps.Band(left and -left, 0 if causal else right)
+        seen = torch.zeros(total, total)
+        for rank in range(size):
+            if band == (None, 0):
+                plan = steps.zigzag_steps(rank, size, total)
+            else:
+                plan = steps.consecutive_steps(rank, lengths, lengths, band)
+            with mock.patch.multiple(parts, _STRIP=4, _ops=ReferenceOps):
+                for step in plan:
+                    tokens = (
+                        torch.tensor([*itertools.chain(*t)])[None, None]
+                        for t in (step.queries, step.keys)
+                    )
+                    queries, keys = tokens
+                    for part in parts.parts_of(step, settings):
+                        rows, columns = queries[part.rows][0, 0], keys[part.columns][0, 0]
+                        v = torch.eye(len(columns))[None, None]
+                        weights, _ = part.attend(x[:, :, rows], x[:, :, columns], v)
+                        seen[rows[:, None], columns] += weights[0, 0] > 0
+        v = torch.eye(total)[None, None]
+        exact, _ = reference.attention(
+            x, x, v, case.dense_mask(), causal=causal, window=case.window
+        )
+        assert torch.equal(seen, (exact[0, 0] > 0).float()), case
+
+
+def as_op(function):
+    def op(*tensors, offset=0, window_left=None, window_right=None, **options):
+        return function(*tensors, align=offset, window=(window_left, window_right), **options)
+
+    return op
+
+
+class ReferenceOps:
+    flash_attention = as_op(reference.attention)
+    flash_attention_varlen = as_op(reference.packed_attention)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_memory_is_linear_in_the_length():
+    def measure(length):
+        x = torch.empty(1, 1, length, 8, device="meta", dtype=torch.float16, requires_grad=True)
+        masks = {"cu_seqlens": x.new_empty(9).int(), "key_mask": x.new_empty(1, length).bool()}
+        saved = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.append(t) or t, lambda t: t
+        )
+        with LargestTensor() as largest, hooks:
+            torch.autograd.grad(context_parallel_attention(x, x, x, **masks), x, x)
+        return largest.elements, sum(t.numel() for t in saved)
+
+    for short, long in zip(measure(2048), measure(4096), strict=True):
+        assert short < long <= 2 * short
+
+
 def test_no_groups_is_one_process():
     q, k, v, _ = Case((12,)).whole()
     out, joint_out = context_parallel_attention(
@@ -211,6 +361,21 @@ MISTAKES = {
     "joint pair": (lambda x: {"joint_qkv": (x, x)}, "joint_qkv is"),
     "joint heads": (lambda x: {"joint_qkv": (x[:, :1],) * 3}, "in joint_qkv, the number of heads"),
     "gradient": (lambda x: {"q": x.clone().requires_grad_()}, "requires_grad is"),
+    "window": (lambda x: {"window": (1, 1)}, r"window is \[None, None\] on rank"),
+    "negative window": (lambda x: {"window": (-1, 1)}, "cannot be negative"),
+    "window type": (lambda x: {"window": 3}, "window is 3"),
+    "documents": (lambda x: {"cu_seqlens": torch.tensor([0, 3])}, "the shape of cu_seqlens"),
+    "documents list": (lambda x: {"cu_seqlens": [0, 3]}, "cu_seqlens is"),
+    "documents dtype": (lambda x: {"cu_seqlens": torch.ones(2)}, "cu_seqlens has dtype"),
+    "documents shape": (lambda x: {"cu_seqlens": torch.tensor([3])}, "cu_seqlens has shape"),
+    "documents lengths": (
+        lambda x: {"cu_seqlens": torch.tensor([0, 3]), "q": x[:, :, :1]},
+        "with cu_seqlens they must be equal",
+    ),
+    "key mask": (lambda x: {"key_mask": x[0, :1, :, 0] > 0}, "the shape of key_mask"),
+    "key mask dtype": (lambda x: {"key_mask": x[0, 0]}, "key_mask has dtype"),
+    "key mask batch": (lambda x: {"key_mask": x[0, 0] > 0}, "key_mask has shape"),
+    "key mask device": (lambda x: {"key_mask": x[0, 0].bool().to("meta")}, "key_mask is on meta"),
 }
 
 
@@ -233,6 +398,26 @@ def test_one_ranks_mistake_is_an_error_on_all_and_the_groups_live_on(ranks, size
             ranks(size).run(make_mistake, name, ulysses), (TypeError, ValueError), says
         )
     check(ranks, ulysses, Case((4,) * size, (ulysses, 1), dtype=torch.float16))
+
+
+BAD_MASKS = {
+    "the checksum of cu_seqlens": lambda last: {"cu_seqlens": torch.tensor([0, 5 + last, 12])},
+    "the checksum of key_mask": lambda last: {"key_mask": torch.arange(12)[None] > last},
+    "cu_seqlens is negative or descends": lambda _: {"cu_seqlens": torch.tensor([0, 7, 5])},
+    "cu_seqlens ends at 13, but .* 12 keys": lambda _: {"cu_seqlens": torch.tensor([0, 13])},
+    r"key_mask has shape \(1, 3\), but .* 12 keys": lambda _: {"key_mask": torch.ones(1, 3) > 0},
+}
+
+
+def pass_bad_mask(name, ulysses):
+    x = torch.ones(1, 4, 3, 8)
+    context_parallel_attention(x, x, x, **BAD_MASKS[name](dist.get_rank() == 3), **groups(ulysses))
+
+
+@pytest.mark.parametrize("ulysses", [1, 2, 4])
+def test_masks_must_agree_and_fit_the_whole_sequence(ranks, ulysses):
+    for says in BAD_MASKS:
+        assert_all_raise(ranks(4).run(pass_bad_mask, says, ulysses), ValueError, says)
 
 
 def call_with_world(heads, *names):
@@ -271,7 +456,7 @@ def test_autocast(ranks):
     assert ranks(2).run(under_autocast) == [(True, torch.bfloat16, torch.float32)] * 2
 
 
-def traffic(ulysses, causal):
+def traffic(ulysses, causal, window=None):
     """The order of sends (S), kernels (K) and waits (W), and the values that leave this rank."""
     events, sent, batch, all_to_all = [], [], dist.batch_isend_irecv, dist.all_to_all_single
 
@@ -285,35 +470,36 @@ def traffic(ulysses, causal):
         sent.append(sum(shares) - shares[group.rank()])
         all_to_all(incoming, outgoing, received, shares, group=group)
 
-    def attend(q, k, v, return_lse=False, **options):
+    def attend(q, *others, **options):
         events.append("K")
-        return (q, q[..., 0]) if return_lse else q
+        return q, q[..., 0]
 
     x = torch.randn(1, 4, 8, 16)
     with (
         mock.patch.multiple(dist, batch_isend_irecv=hop, all_to_all_single=trade),
-        mock.patch.multiple(ring, flash_attention=attend, merge_attention=lambda *x: (0, 0)),
+        mock.patch.object(ring, "merge_attention", lambda *x: (0, 0)),
+        mock.patch.object(parts, "_ops", mock.Mock(flash_attention=attend)),
     ):
-        context_parallel_attention(x, x, x, causal=causal, **groups(ulysses))
+        context_parallel_attention(x, x, x, causal=causal, window=window, **groups(ulysses))
     return "".join(events), sum(sent) / x.numel()
 
 
 def batches(causal, lengths):
     """The operations of each batch in a training step, and the alignment of each K and V."""
-    seen, offsets, batch, attend = [], set(), dist.batch_isend_irecv, ring.flash_attention
+    seen, offsets, batch, attend = [], set(), dist.batch_isend_irecv, parts.Part.attend
 
     def hop(operations):
         seen.append([(op.op.__name__, op.peer) for op in operations])
         return batch(operations)
 
-    def watched(q, k, v, **options):
+    def watched(part, q, k, v):
         offsets.update(x.data_ptr() % 16 for x in (k, v))
-        return attend(q, k, v, **options)
+        return attend(part, q, k, v)
 
     x = torch.randn(1, 1, lengths[dist.get_rank()], 5, dtype=torch.float16, requires_grad=True)
     with (
         mock.patch.object(dist, "batch_isend_irecv", hop),
-        mock.patch.object(ring, "flash_attention", watched),
+        mock.patch.object(parts.Part, "attend", watched),
     ):
         context_parallel_attention(x, x, x, causal=causal, **groups(1)).sum().backward()
     return seen, offsets
@@ -326,18 +512,25 @@ def test_each_hop_is_one_send_and_one_receive_as_hccl_demands(ranks, lengths, ca
     for rank, (seen, offsets) in enumerate(ranks(size).run(batches, causal, lengths)):
         hop = [("isend", (rank + 1) % size), ("irecv", (rank - 1) % size)]
         assert seen == [hop] * (2 * (size - 1) + size)
-        assert offsets == {0}
+        assert offsets <= {0}
+        assert offsets or not lengths[rank]
 
 
-def without_values(ulysses, causal, int8):
+def without_values(ulysses, causal, int8, *names):
     """A whole step on meta tensors, where reading any value back to the host is an error."""
     x, joint = (
         torch.empty(1, 4, n, 64, device="meta", requires_grad=not int8)
         for n in (9 + dist.get_rank(), 5)
     )
+    masks = {
+        "cu_seqlens": x.new_empty(4, dtype=torch.int64),
+        "key_mask": x.new_empty(1, 47, dtype=torch.bool),
+        "window": (6, 2),
+    }
+    options = {name: masks[name] for name in names} | groups(ulysses)
     with mock.patch.multiple(dist, batch_isend_irecv=lambda _: [], all_to_all_single=mock.Mock()):
         outs = context_parallel_attention(
-            x, x, x, joint_qkv=[joint] * 3, causal=causal, int8=int8, **groups(ulysses)
+            x, x, x, joint_qkv=[joint] * 3, causal=causal, int8=int8, **options
         )
         results = outs if int8 else torch.autograd.grad(outs, (x, joint), outs)
     return [y.shape for y in results] == [x.shape, joint.shape]
@@ -348,6 +541,30 @@ def without_values(ulysses, causal, int8):
 @pytest.mark.parametrize("ulysses", [1, 2, 4])
 def test_no_rank_waits_for_its_device(ranks, ulysses, causal, int8):
     assert ranks(4).run(without_values, ulysses, causal, int8) == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("ulysses", "int8", "names"),
+    [
+        (4, False, ["cu_seqlens"]),
+        (1, False, ["cu_seqlens"]),
+        (2, False, ["cu_seqlens", "window"]),
+        (2, True, ["cu_seqlens", "key_mask"]),
+        (2, False, ["key_mask"]),
+    ],
+    ids=str,
+)
+def test_masks_on_the_device_are_not_read(ranks, ulysses, int8, names):
+    assert ranks(4).run(without_values, ulysses, True, int8, *names) == [True] * 4
+
+
+def test_a_window_skips_hops_and_kernels(ranks):
+    """Each rank has 8 tokens, and one hop sends 2 tensors."""
+    run = functools.partial(ranks(4).run, traffic, 1)
+    assert run(True, (0, None)) == [("K", 0)] * 4
+    assert run(True, (8, None)) == [("SKW", 2)] + [("SKWK", 2)] * 3
+    assert [volume for _, volume in run(True, (9, None))] == [4] * 4
+    assert run(False, (3, 3)) == [("SKWSWK", 4), *[("SKWSKWK", 4)] * 2, ("SKWSKW", 4)]
 
 
 def test_transfers_overlap_the_kernels_and_have_the_documented_volume(ranks):
@@ -365,10 +582,13 @@ def test_causal_steps_cover_the_triangle_once_and_are_balanced(size):
     tokens = [torch.tensor([*a, *b]) for a, b in layouts.zigzag_chunks(length, size)]
     seen, work = torch.zeros(length, length), torch.zeros(size, size)
     for rank in range(size):
-        for i, step in enumerate(ring.causal_steps(rank, size, length)):
-            rows, cols = tokens[rank][step.queries], tokens[(rank - i) % size][step.keys]
+        for i, step in enumerate(steps.zigzag_steps(rank, size, length)):
+            rows, cols = (
+                tokens[rank][step.region.rows],
+                tokens[(rank - i) % size][step.region.columns],
+            )
             scores = torch.ones(len(rows), len(cols))
-            seen[rows[:, None], cols] += scores.tril_() if step.causal else scores
+            seen[rows[:, None], cols] += scores.tril_() if step.region.band.last == 0 else scores
             work[rank, i] = scores.sum()
     assert torch.equal(seen, torch.ones(length, length).tril())
     assert (work == work[0]).all()
@@ -390,5 +610,5 @@ def test_signature():
     parameters = inspect.signature(context_parallel_attention).parameters.values()
     assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == (
         "(q, k, v, *, ulysses_group=None, ring_group=None, joint_qkv=None, causal=False, "
-        "scale=None, int8=False, layout='BHSD')"
+        "scale=None, int8=False, layout='BHSD', cu_seqlens=None, key_mask=None, window=None)"
     )

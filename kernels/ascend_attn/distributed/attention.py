@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack, overload
 
-from ascend_attn.api.arguments import Layout
+from ascend_attn.api.arguments import Layout, Window
 from ascend_attn.distributed import layouts
 from ascend_attn.distributed.checks import Call, Lengths, check_together
+from ascend_attn.distributed.parts import Settings
 from ascend_attn.distributed.peers import Peers
 from ascend_attn.distributed.ring import ring_attention
 from ascend_attn.distributed.routes import even_spans, move
+from ascend_attn.distributed.steps import Band
 from ascend_attn.ops.registry import autocast_to
 from ascend_attn.problems.checks import own_layout
 
@@ -19,12 +21,12 @@ from ascend_attn.problems.checks import own_layout
 class _JointShares:
     """Replicated tokens, dealt out so that each rank puts a share in front of its own tokens.
 
-    Without a causal mask the order of tokens is free. With one, the first rank takes them all.
+    Without any mask the order of tokens is free. With one, the first rank takes them all.
     """
 
-    def __init__(self, length: int, ulysses: Peers, ring: Peers, causal: bool) -> None:
+    def __init__(self, length: int, ulysses: Peers, ring: Peers, masked: bool) -> None:
         count = ulysses.size * ring.size
-        shares = [range(length)] + [range(0)] * (count - 1) if causal else even_spans(length, count)
+        shares = [range(length)] + [range(0)] * (count - 1) if masked else even_spans(length, count)
         rows = [shares[start : start + ulysses.size] for start in range(0, count, ulysses.size)]
         self.own = rows[ring.rank][ulysses.rank]
         self.across = [len(share) for share in rows[ring.rank]]
@@ -47,16 +49,17 @@ def _attend(
     ring: Peers,
     across: Lengths,
     down: Lengths,
-    **options: Any,
+    band: Band,
+    settings: Settings,
 ) -> Tensor:
     if ulysses.size == 1:
-        return ring_attention(q, k, v, ring, down.keys, **options)
+        return ring_attention(q, k, v, ring, down, band, settings)
     heads = layouts.query_heads(q.shape[1], ulysses.size)
     kv_heads = layouts.key_heads(q.shape[1], k.shape[1], ulysses.size)
     q_route = layouts.to_heads(ulysses.rank, across.queries, heads)
     kv_route = layouts.to_heads(ulysses.rank, across.keys, kv_heads)
     q, k, v = move(ulysses, [q_route, kv_route, kv_route], (q, k, v))
-    out = ring_attention(q, k, v, ring, down.keys, **options)
+    out = ring_attention(q, k, v, ring, down, band, settings)
     return move(ulysses, [q_route.reversed()], [out])[0]
 
 
@@ -67,6 +70,9 @@ class _Keywords(TypedDict, total=False):
     scale: float | None
     int8: bool
     layout: Layout
+    cu_seqlens: Tensor | None
+    key_mask: Tensor | None
+    window: Window | None
 
 
 @overload
@@ -95,11 +101,17 @@ def context_parallel_attention(
     scale: float | None = None,
     int8: bool = False,
     layout: Layout = "BHSD",
+    cu_seqlens: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    window: Window | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over the tokens of all ranks. Every rank of both groups must make the call.
 
     Each rank passes consecutive tokens, any number of them. The shards are in the order of
     `ring_rank * ulysses_size + ulysses_rank`. A bad argument on one rank raises on all.
+
+    The masks describe the whole sequence, with any joint tokens first, and are the same on every
+    rank. Their values are checked if they are on the CPU, and never read back from a device.
 
     Args:
         q: This rank's queries, as for `flash_attention`. So are `k` and `v`.
@@ -110,7 +122,11 @@ def context_parallel_attention(
         causal: Whether a token sees only those up to itself in the whole sequence.
         scale: Defaults to D ** -0.5.
         int8: Whether to use `int8_attention`, which has no backward pass.
-        layout: "BSHD" swaps the head and sequence axes of every tensor.
+        layout: "BSHD" swaps the head and sequence axes of q, k, v and the output.
+        cu_seqlens: [documents + 1] int32 or int64, ascending: where each document starts, then the
+            end. A token sees only its own document. It holds for every row of the batch.
+        key_mask: Bool [B or 1, all keys]. No query sees a key that is False.
+        window: (left, right), as for `flash_attention`.
 
     Returns:
         The output for this rank's queries; with `joint_qkv`, (that, the joint tokens' output).
@@ -121,18 +137,23 @@ def context_parallel_attention(
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         # What the ops would do, done before the tensors travel.
         qkv, joint = autocast_to(torch.get_autocast_dtype(kind), (qkv, joint))
-    across, down = check_together(Call(qkv, joint, causal, scale, int8, layout), ulysses, ring)
-    options = {"causal": causal, "scale": scale, "int8": int8}
+    call = Call(qkv, joint, causal, scale, int8, layout, cu_seqlens, key_mask, window)
+    across, down = check_together(call, ulysses, ring)
+    left, right = window or (None, None)
+    band = Band(None if left is None else -int(left), 0 if causal else right and int(right))
+    masks = [None if x is None else x.to(q.device) for x in (cu_seqlens, key_mask)]
+    settings = Settings(scale, int8, *masks)
 
     def swap(x: Tensor) -> Tensor:
         return x if layout == "BHSD" else x.transpose(1, 2)
 
     q, k, v = map(swap, qkv)
     if joint is None:
-        return swap(_attend(q, k, v, ulysses, ring, across, down, **options)).contiguous()
+        return swap(_attend(q, k, v, ulysses, ring, across, down, band, settings)).contiguous()
 
     joint_q, joint_k, joint_v = map(swap, joint)
-    queries, keys = (_JointShares(x.shape[2], ulysses, ring, causal) for x in (joint_q, joint_k))
+    masked = band != Band() or any(x is not None for x in masks)
+    queries, keys = (_JointShares(x.shape[2], ulysses, ring, masked) for x in (joint_q, joint_k))
     out = _attend(
         queries.prepend(joint_q, q),
         keys.prepend(joint_k, k),
@@ -141,7 +162,8 @@ def context_parallel_attention(
         ring,
         _longer(across, queries.across, keys.across),
         _longer(down, queries.down, keys.down),
-        **options,
+        band,
+        settings,
     )
     for peers, shares in ((ulysses, queries.across), (ring, queries.down)):
         route = layouts.share_prefix(peers.rank, shares, q.shape[1], q.shape[2])

@@ -1,46 +1,23 @@
 """Ring attention: the queries stay, while every rank's keys and values pass by."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ascend_attn.api.flash import flash_attention
-from ascend_attn.api.int8 import int8_attention
 from ascend_attn.api.merge import merge_attention
 from ascend_attn.distributed import layouts
+from ascend_attn.distributed.checks import Lengths
+from ascend_attn.distributed.parts import Part, Settings, needs_dense_mask, parts_of
 from ascend_attn.distributed.peers import Peers
 from ascend_attn.distributed.routes import move
+from ascend_attn.distributed.steps import Band, Region, Step, consecutive_steps, zigzag_steps
 
-_ALL = slice(None)
 _ALIGNMENT = 256  # Elements. V starts at a multiple, so no length needs a kernel of its own.
-
-
-class Step(NamedTuple):
-    """What this rank computes on one visiting shard of keys."""
-
-    length: int
-    queries: slice = _ALL
-    keys: slice = _ALL
-    causal: bool = False
-
-
-def causal_steps(rank: int, ranks: int, length: int) -> list[Step]:
-    """On zigzag shards. Each step has the work of two full chunk pairs, on every rank."""
-    chunks = layouts.zigzag_chunks(length, ranks)
-
-    def step(owner: int) -> Step:
-        early, late = map(len, chunks[owner])
-        if owner == rank:
-            return Step(early + late, causal=True)
-        if owner < rank:
-            return Step(early + late, keys=slice(early))
-        return Step(early + late, queries=slice(len(chunks[rank][0]), None))
-
-    return [step((rank - i) % ranks) for i in range(ranks)]
 
 
 class _Shard:
@@ -59,10 +36,13 @@ class _Shard:
         self.v = self.buffer[v_start : v_start + v_size].view(v_shape)
 
 
-def _pass_on(ring: Peers, shard: _Shard, length: int) -> Callable[[], _Shard]:
-    """Start one hop. The result waits for the shard of `length` tokens that arrives."""
-    arriving = _Shard(shard.k, shard.v, length, shard.buffer.dtype)
-    after, before = (ring.members[(ring.rank + step) % ring.size] for step in (1, -1))
+def _pass_on(ring: Peers, shard: _Shard, step: Step, following: Step) -> Callable[[], _Shard]:
+    """Start the hop between two steps. The result waits for the shard that arrives."""
+    hop = following.distance - step.distance
+    if hop == 0:
+        return lambda: shard
+    arriving = _Shard(shard.k, shard.v, following.length, shard.buffer.dtype)
+    after, before = (ring.members[(ring.rank + way) % ring.size] for way in (hop, -hop))
     operations = [
         dist.P2POp(dist.isend, shard.buffer, after, ring.group),
         dist.P2POp(dist.irecv, arriving.buffer, before, ring.group),
@@ -70,8 +50,8 @@ def _pass_on(ring: Peers, shard: _Shard, length: int) -> Callable[[], _Shard]:
     requests = dist.batch_isend_irecv(operations)
 
     def wait() -> _Shard:
-        for request in requests:
-            request.wait()
+        while requests:  # Each is waited for once, however often this is called.
+            requests.pop().wait()
         operations.clear()  # Until here it kept the tensors in flight alive.
         return arriving
 
@@ -85,27 +65,11 @@ def _visits(
     shard = _Shard(k, v, k.shape[2], k.dtype)
     shard.k.copy_(k)
     shard.v.copy_(v)
-    for following in steps[1:]:
-        wait = _pass_on(ring, shard, following.length)
+    for step, following in itertools.pairwise(steps):
+        wait = _pass_on(ring, shard, step, following)
         yield shard.k, shard.v
         shard = wait()
     yield shard.k, shard.v
-
-
-def _part_gradients(
-    qkv: Sequence[Tensor], out: Tensor, lse: Tensor, d_out: Tensor, **options: Any
-) -> Sequence[Tensor]:
-    """What some of the keys add to the gradients. `out` and `lse` are those of all the keys."""
-    d_lse = None
-    if out.dtype == torch.float32:
-        # In fp32 the op refines its statistics from the keys that it is given, so it needs the
-        # part's own result, and the gradients that the merge would hand to that.
-        part, part_lse = flash_attention(*qkv, return_lse=True, **options)
-        d_out = d_out * (part_lse - lse).exp().masked_fill_(part_lse == -math.inf, 0)[..., None]
-        d_lse, out, lse = (d_out * (part - out)).sum(-1), part, part_lse
-    return torch.ops.ascend_attn.flash_attention_backward(d_out, d_lse, out, lse, *qkv, **options)[
-        :3
-    ]
 
 
 class _Ring(torch.autograd.Function):
@@ -119,22 +83,20 @@ class _Ring(torch.autograd.Function):
         v: Tensor,
         ring: Peers,
         steps: Sequence[Step],
-        scale: float | None,
-        int8: bool,
+        settings: Settings,
     ) -> Tensor:
-        attend = int8_attention if int8 else flash_attention
         out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
-        lse = out.new_full(q.shape[:3], -math.inf)
+        lse, own_lses = out.new_full(q.shape[:3], -math.inf), []
         for step, shard in zip(steps, _visits(ring, steps, k, v), strict=True):
-            rows = _ALL, _ALL, step.queries
-            keys, values = (x[:, :, step.keys] for x in shard)
-            part, part_lse = attend(
-                q[rows], keys, values, causal=step.causal, scale=scale, return_lse=True
-            )
-            out[rows], lse[rows] = merge_attention([out[rows], part.float()], [lse[rows], part_lse])
+            for part in parts_of(step, settings):
+                rows = part.rows
+                own, own_lse = part.attend(q[rows], *(x[part.columns] for x in shard))
+                merged = merge_attention([out[rows], own.float()], [lse[rows], own_lse])
+                out[rows], lse[rows] = merged
+                own_lses.append(own_lse)
         out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.ring, ctx.steps, ctx.scale, ctx.int8 = ring, steps, scale, int8
+        ctx.save_for_backward(q, k, v, out, lse, settings.cu_seqlens, settings.key_mask, *own_lses)
+        ctx.ring, ctx.steps, ctx.scale, ctx.int8 = ring, steps, settings.scale, settings.int8
         return out
 
     @staticmethod
@@ -145,8 +107,9 @@ class _Ring(torch.autograd.Function):
                 "context_parallel_attention with int8=True has no backward pass; call it under "
                 "torch.no_grad(), or detach its inputs"
             )
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, cu_seqlens, key_mask, *own_lses = ctx.saved_tensors
         ring, steps = ctx.ring, ctx.steps
+        settings = Settings(ctx.scale, ctx.int8, cu_seqlens, key_mask)
         dq = q.new_zeros(q.shape, dtype=torch.float32)
         sums = _Shard(k, v, k.shape[2], torch.float32)
         sums.buffer.zero_()
@@ -155,42 +118,37 @@ class _Ring(torch.autograd.Function):
         # A shard's gradients follow it one step behind, and a last hop brings them home.
         visits = zip(steps, _visits(ring, steps, k, v), [*steps[1:], steps[0]], strict=True)
         for step, shard, following in visits:
-            rows = _ALL, _ALL, step.queries
-            inputs = q[rows], *(x[:, :, step.keys] for x in shard)
-            d_queries, d_keys, d_values = _part_gradients(
-                inputs, out[rows], lse[rows], d_out[rows], causal=step.causal, scale=ctx.scale
-            )
-            dq[rows] += d_queries
-            sums = wait()
-            sums.k[:, :, step.keys] += d_keys
-            sums.v[:, :, step.keys] += d_values
-            wait = _pass_on(ring, sums, following.length)
+            for part in parts_of(step, settings):
+                rows, columns = part.rows, part.columns
+                inputs = q[rows], *(x[columns] for x in shard)
+                d_queries, d_keys, d_values = part.gradients(
+                    inputs, own_lses.pop(0), out[rows], lse[rows], d_out[rows]
+                )
+                dq[rows] += d_queries
+                sums = wait()
+                sums.k[columns] += d_keys
+                sums.v[columns] += d_values
+            wait = _pass_on(ring, wait(), step, following)
         sums = wait()
         dk, dv = (x.to(q.dtype, copy=True) for x in (sums.k, sums.v))
-        return dq.to(q.dtype), dk, dv, None, None, None, None
+        return dq.to(q.dtype), dk, dv, None, None, None
 
 
 def ring_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    ring: Peers,
-    lengths: Sequence[int],
-    *,
-    causal: bool,
-    scale: float | None,
-    int8: bool,
+    q: Tensor, k: Tensor, v: Tensor, ring: Peers, lengths: Lengths, band: Band, settings: Settings
 ) -> Tensor:
-    """Of consecutive [B, H, S, D] shards. `lengths` is the key count of each rank."""
+    """Of consecutive [B, H, S, D] shards."""
     out: Tensor
+    rows, columns = range(sum(lengths.queries)), range(sum(lengths.keys))
+    band = band.within(rows, columns)
     if ring.size == 1:
-        out = (int8_attention if int8 else flash_attention)(q, k, v, causal=causal, scale=scale)
-    elif causal:
-        routes = [layouts.to_zigzag(ring.rank, lengths, x.shape[1]) for x in (q, k, v)]
-        steps = causal_steps(ring.rank, ring.size, sum(lengths))
-        out = _Ring.apply(*move(ring, routes, (q, k, v)), ring, steps, scale, int8)
-        (out,) = move(ring, [routes[0].reversed()], [out])
-    else:
-        steps = [Step(lengths[(ring.rank - i) % ring.size]) for i in range(ring.size)]
-        out = _Ring.apply(q, k, v, ring, steps, scale, int8)
+        whole = Step(0, [rows], [columns], Region(rows, columns, band))
+        if not needs_dense_mask(whole, settings):  # Autograd would keep every strip's mask.
+            return Part(whole, whole.region, settings).attend(q, k, v)[0]
+    elif band == Band(last=0) and lengths.queries == lengths.keys:
+        routes = [layouts.to_zigzag(ring.rank, lengths.keys, x.shape[1]) for x in (q, k, v)]
+        steps = zigzag_steps(ring.rank, ring.size, len(rows))
+        out = _Ring.apply(*move(ring, routes, (q, k, v)), ring, steps, settings)
+        return move(ring, [routes[0].reversed()], [out])[0]
+    out = _Ring.apply(q, k, v, ring, consecutive_steps(ring.rank, *lengths, band), settings)
     return out

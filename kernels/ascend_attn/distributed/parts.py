@@ -1,0 +1,150 @@
+"""Turning a step of a ring into calls of the attention ops. No tensor is read on the host."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_attn.api.arguments import geometry
+from ascend_attn.distributed.steps import Region, Step, Tokens
+
+_ops = torch.ops.ascend_attn
+_STRIP = 1024  # The most queries under one dense mask, which keeps its size linear in the length.
+
+
+class Settings(NamedTuple):
+    """What all the parts of a call share. The tensors describe the whole sequence."""
+
+    scale: float | None
+    int8: bool
+    cu_seqlens: Tensor | None
+    key_mask: Tensor | None
+
+
+def _starts(cu_seqlens: Tensor, tokens: Tokens, taken: range) -> Tensor:
+    """`cu_seqlens` for the `taken` tokens of a shard: how many lie before each boundary."""
+    counts = [cu_seqlens.clamp(span.start, span.stop) - span.start for span in tokens]
+    return (sum(counts[1:], counts[0]) - taken.start).clamp(0, len(taken)).int()
+
+
+def _documents(starts: Tensor, length: int) -> Tensor:
+    """For each token, the number of boundaries up to it."""
+    positions = torch.arange(length, dtype=starts.dtype, device=starts.device)
+    return torch.searchsorted(starts, positions, right=True, out_int32=True)
+
+
+def _packed(x: Tensor) -> Tensor:
+    """[B, H, S, D] as [S, B * H, D]. Every row of the batch has the same documents."""
+    return x.flatten(0, 1).transpose(0, 1)
+
+
+def _unpacked(x: Tensor, like: Tensor) -> Tensor:
+    return x.transpose(0, 1).unflatten(0, like.shape[:2])
+
+
+def needs_dense_mask(step: Step, settings: Settings) -> bool:
+    """Whether the packed ops cannot express the step's documents.
+
+    They take no key mask. They also count a window from each document's first query and first key,
+    and between two shards the distance of those is known only on the device.
+    """
+    cuts_another_shard = step.distance != 0 and step.region.band != (None, None)
+    has_key_mask = settings.key_mask is not None
+    return settings.cu_seqlens is not None and (has_key_mask or cuts_another_shard)
+
+
+class Part:
+    """One call of an op. `rows` and `columns` index its tokens in the step's two shards."""
+
+    def __init__(self, step: Step, region: Region, settings: Settings) -> None:
+        rows, columns, band = region
+        self.rows = slice(None), slice(None), slice(rows.start, rows.stop)
+        self.columns = slice(None), slice(None), slice(columns.start, columns.stop)
+        self._int8 = settings.int8
+
+        first, last = band.moved(rows.start - columns.start)
+        position = last if last is not None else first or 0
+        window = None if first is None else (position - first, None)
+        self._options = geometry(last is not None, position, settings.scale, window, "BHSD")
+
+        self._mask: Tensor | None = None
+        self._starts: list[Tensor] = []
+        self._seen: Tensor | None = None  # Under a dense mask, the keys that some query may see.
+        if settings.key_mask is not None:
+            pieces = [settings.key_mask[:, None, span.start : span.stop] for span in step.keys]
+            self._mask = torch.cat(pieces, 2)[self.columns][:, None]
+        if settings.cu_seqlens is None:
+            return
+        q_starts = _starts(settings.cu_seqlens, step.queries, rows)
+        k_starts = _starts(settings.cu_seqlens, step.keys, columns)
+        if not needs_dense_mask(step, settings):
+            self._starts = [q_starts, k_starts]
+            return
+        of_queries, of_keys = _documents(q_starts, len(rows)), _documents(k_starts, len(columns))
+        seen = (of_keys >= of_queries[:1].clamp(min=1)) & (
+            of_keys <= of_queries[-1:].clamp(max=len(q_starts) - 1)
+        )
+        self._seen = seen[None, None, None] if self._mask is None else seen & self._mask
+        self._mask = (of_queries[:, None] == of_keys) & self._seen
+
+    def _cleared(self, qkv: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Padding may hold NaN, which a dense mask would let through."""
+        if self._seen is None:
+            return qkv
+        return [qkv[0], *(x.masked_fill(~self._seen.mT, 0) for x in qkv[1:])]
+
+    def attend(self, *qkv: Tensor) -> tuple[Tensor, Tensor]:
+        """(out, lse) of the part's own tokens."""
+        q, k, v = qkv
+        if self._starts:
+            op = _ops.int8_attention_varlen if self._int8 else _ops.flash_attention_varlen
+            out, lse = op(*map(_packed, qkv), *self._starts, **self._options)
+            return _unpacked(out, q), lse.unflatten(0, q.shape[:2])
+        if self._int8 and self._seen is not None:  # This keeps unseen keys out of the scales.
+            kv = _ops.quantize_kv(k, v, self._seen)
+            out, lse = _ops.int8_attention_prequantized(q, kv, self._mask, **self._options)
+        else:
+            op = _ops.int8_attention if self._int8 else _ops.flash_attention
+            out, lse = op(*self._cleared(qkv), self._mask, **self._options)
+        return out, lse
+
+    def gradients(
+        self, qkv: Sequence[Tensor], own_lse: Tensor, out: Tensor, lse: Tensor, d_out: Tensor
+    ) -> Sequence[Tensor]:
+        """What the part adds to dQ, dK and dV. `out` and `lse` are those of all the keys."""
+        # The op normalises the weights over the keys that it is given, so the part's share of the
+        # softmax has to go into the output's gradient.
+        share = (own_lse - lse).exp().masked_fill_(own_lse == -math.inf, 0)
+        d_out, d_lse = (d_out * share[..., None]).to(d_out.dtype), None
+        if out.dtype == torch.float32:
+            # In fp32 it also rebuilds the output from those keys, so the rest must come as d_lse.
+            own_out, _ = self.attend(*qkv)
+            d_lse, out = (d_out * (own_out - out)).sum(-1), own_out
+        found: Any
+        if not self._starts:
+            inputs = *self._cleared(qkv), self._mask
+            found = _ops.flash_attention_backward(
+                d_out, d_lse, out, own_lse, *inputs, **self._options
+            )
+            return list(found[:3])
+        found = _ops.flash_attention_varlen_backward(
+            _packed(d_out),
+            None if d_lse is None else d_lse.flatten(0, 1),
+            _packed(out),
+            own_lse.flatten(0, 1),
+            *map(_packed, qkv),
+            *self._starts,
+            **self._options,
+        )
+        return [_unpacked(gradient, x) for gradient, x in zip(found[:3], qkv, strict=True)]
+
+
+def parts_of(step: Step, settings: Settings) -> Iterator[Part]:
+    """The calls that cover a step. Each mask is made only when its turn comes."""
+    regions, rows = [step.region], step.region.rows
+    if needs_dense_mask(step, settings):
+        strips = (rows[start : start + _STRIP] for start in range(0, len(rows), _STRIP))
+        regions = [step.region._replace(rows=strip).trimmed() for strip in strips]
+    return (Part(step, region, settings) for region in regions if not region.is_empty)

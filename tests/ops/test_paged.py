@@ -9,7 +9,7 @@ from ascend_attn import append_kv, devices, paged_attention
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
 from ascend_attn.devices.ascend import ascend_target
-from ascend_attn.launchers.paged import choose_splits
+from ascend_attn.launchers.splits import choose_splits
 from ascend_attn.tools import reference
 from ascend_attn.tools.activations import from_model
 from support.attention import DEVICE, assert_same_bits, randn, with_config
@@ -149,10 +149,10 @@ def test_splits_count_the_sink_once(num_splits):
 
 
 def test_idle_cores_get_splits_and_busy_ones_do_not():
-    assert choose_splits(tasks=2, keys=2**17, slots=20) == 10
-    assert choose_splits(tasks=2, keys=300, slots=20) == 1
-    assert choose_splits(tasks=256, keys=2**17, slots=20) == 1
-    assert choose_splits(tasks=24, keys=2**17, slots=20) > 1
+    assert choose_splits(tasks=2, most=512, slots=20) == 10
+    assert choose_splits(tasks=2, most=1, slots=20) == 1
+    assert choose_splits(tasks=256, most=512, slots=20) == 1
+    assert choose_splits(tasks=24, most=512, slots=20) > 1
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="sets the core count")

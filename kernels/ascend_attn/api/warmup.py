@@ -11,8 +11,10 @@ from ascend_attn import devices
 from ascend_attn.api.arguments import refuse
 from ascend_attn.api.flash import flash_attention
 from ascend_attn.api.int8 import int8_attention
+from ascend_attn.launchers.decode import FEWEST_KEYS, MOST_QUERIES
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.launchers.masks import compact, mask_form
+from ascend_attn.launchers.merge import merge_parts
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
 from ascend_attn.problems.checks import own_layout
 
@@ -31,7 +33,8 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     axis, mask = own_layout(given.get("layout", "BHSD")).index("S"), given.get("attn_mask")
     # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
     lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1], 255})
-    sizes = [(2, len_k) for len_k in lengths]
+    sizes = [(MOST_QUERIES + 1, len_k) for len_k in lengths]
+    sizes += [(len_q, FEWEST_KEYS) for len_q in (1, 2, MOST_QUERIES)]  # On the paged kernel.
     if mask_form(mask) == "dense":
         # With one query it is a key mask, and with one key a query mask.
         sizes += [(2, 1), *((1, len_k) for len_k in lengths)]
@@ -46,9 +49,15 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         call["q"] = _resized(given["q"], axis, len_q)
         if mask is not None:
             batch, heads, queries, keys = compact(mask).shape
-            shape = batch, heads, min(queries, len_q), len_k if keys > 1 else 1
+            shape = batch, heads, len_q if queries > 1 else 1, len_k if keys > 1 else 1
             call["attn_mask"] = mask.new_ones(shape)
         yield call
+
+
+def _merge_splits(out: Tensor) -> None:
+    """Run the merge that gives an output like `out` when the keys are split."""
+    parts = out.new_zeros((2, 1, out.shape[-1]), dtype=torch.float32)
+    merge_parts(parts, parts.new_zeros((2, 1)), out.new_empty(parts.shape[1:]), parts.new_empty(1))
 
 
 def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
@@ -63,10 +72,12 @@ def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     tensors = [x for x in (*args, *options.values()) if isinstance(x, Tensor)]
     if not tensors:
         raise TypeError("warmup needs the tensors of an example call after the function")
-    function(*args, **options)
+    result = function(*args, **options)
     if function in (flash_attention, int8_attention):
         given = dict(zip(("q", "k", "v", "attn_mask"), args, strict=False)) | options
         with torch.no_grad():
             for call in _other_lengths(given):
                 function(**call)
+    if function is flash_attention:
+        _merge_splits(result[0] if isinstance(result, tuple) else result)
     devices.of(tensors[0].device).synchronize()

@@ -10,7 +10,9 @@ from ascend_attn.tiles.formats import round_to_format
 from ascend_attn.tiles.groups import (
     Group,
     Grouping,
+    KeyMask,
     load_group,
+    load_key_mask,
     load_per_head,
     name_rows,
     pick_group,
@@ -30,7 +32,7 @@ from ascend_attn.tiles.paging import (
     token_scales,
 )
 from ascend_attn.tiles.records import helper, kernel
-from ascend_attn.tiles.scoring import Shaping, add_alibi, soft_cap
+from ascend_attn.tiles.scoring import Shaping, add_alibi, as_bias, soft_cap
 from ascend_attn.tiles.sequences import count_tasks
 from ascend_attn.tiles.softmax import Exponent, Softmax, softmax_finish, softmax_start, softmax_step
 from ascend_attn.tiles.wide import join_terms, split_rows
@@ -120,16 +122,23 @@ def _score(
     stops: tl.tensor,
     shaping: Shaping,
     slopes: tl.tensor,
+    mask: KeyMask,
     grouping: Grouping,
-    ahead: tl.tensor,
+    task: Group,
+    col: tl.tensor,
 ) -> tl.tensor:
-    """The scores of a tile whose first token sits `ahead` of its first key."""
+    """The scores of the tile from key `col`."""
+    ahead = task.position - col
     _, row_shift = name_rows(grouping)
     scores = soft_cap(products, shaping)
     if slopes is not None:
         scores = add_alibi(scores, slopes[:, None], ahead.to(tl.float32) + row_shift[:, None])
+    if mask.ptr is not None:
+        scores += as_bias(load_key_mask(mask, grouping, task, col))
     first = None if grouping.left is None else ahead - grouping.left
-    last = None if grouping.right is None else ahead + grouping.right
+    last = None  # One token's keys end where its task does.
+    if grouping.right is not None and grouping.TOKENS > 1:
+        last = ahead + grouping.right
     # With no table the edges are selected, which also removes the stale scores of unread keys.
     return mask_edges(scores, Edges("all"), row_shift[:, None], stops[None, :], first, last)
 
@@ -185,14 +194,19 @@ def paged_forward(
     q: Rows,
     q_rope: Rows,
     out: Rows,
+    parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
+    mask: KeyMask,
     cache: Cache,
     grouping: Grouping,
     shaping: Shaping,
     P_FORMAT: tl.constexpr,
 ) -> None:
-    """A task is one split of the keys, for some tokens and heads of one group."""
+    """A task is one split of the keys, for some tokens and heads of one group.
+
+    Several splits write to the fp32 `parts`, and not to `out`.
+    """
     ROWS: tl.constexpr = grouping.HEADS * grouping.TOKENS
     count = count_tasks(grouping.batch)
     for slot in range(tl.program_id(0), count, tl.num_programs(0)):
@@ -210,7 +224,7 @@ def paged_forward(
         for index in range(task.tiles):
             col = task.origin + index * grouping.BLOCK_N
             products, stops, keys = _multiply_keys(queries, cache, grouping, task, col)
-            scores = _score(products, stops, shaping, slopes, grouping, task.position - col)
+            scores = _score(products, stops, shaping, slopes, mask, grouping, task, col)
             weights, rescale, state = softmax_step(state, scores, Exponent())
             weights = round_to_format(weights, P_FORMAT)
             acc *= rescale[:, None]
@@ -228,4 +242,4 @@ def paged_forward(
                 task.split == 0, 0.0, NEG_INF
             )
         result, lse = softmax_finish(state, acc, sink, Exponent())
-        store_group(out, lse_ptr, result, lse, grouping, task)
+        store_group(out, parts_ptr, lse_ptr, result, lse, grouping, task)

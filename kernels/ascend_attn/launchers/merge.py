@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ascend_attn.config.shapes import Config, Tunable
+from ascend_attn.config.shapes import Config, ShapeClass, Tunable
 from ascend_attn.devices import Device, Run
 from ascend_attn.kernels.merge import merge_backward, merge_forward
 from ascend_attn.launchers.plan import Tuned, planned
@@ -27,11 +28,11 @@ MERGE = Tunable(
 )
 
 
-def _plan(device: Device, kernel: Any, outs: Tensor, *names: str) -> Callable[..., object]:
+def _bind(
+    device: Device, kernel: Any, shape: ShapeClass, sizes: tuple[int, ...], names: tuple[str, ...]
+) -> Callable[..., object]:
     """`names` are the kernel's tensors of rows."""
-    parts, rows, dim = outs.shape[0], math.prod(outs.shape[1:-1]), outs.shape[-1]
-    if rows == 0:
-        return lambda **tensors: None
+    parts, rows, dim = sizes
 
     def bind(config: Config) -> Run:
         dense = Rows(rows, 0, 1, dim, device.lowering.tile_width(dim), UNIT=dim)
@@ -41,7 +42,21 @@ def _plan(device: Device, kernel: Any, outs: Tensor, *names: str) -> Callable[..
             kernel, "vector", options, **tensors, parts=parts, rows=rows, ROWS=height
         )
 
-    return Tuned(device, MERGE.shape(outs.dtype, dim, length=rows), bind)
+    return Tuned(device, shape, bind)
+
+
+def _plan(device: Device, kernel: Any, outs: Tensor, *names: str) -> Callable[..., object]:
+    parts, rows, dim = outs.shape[0], math.prod(outs.shape[1:-1]), outs.shape[-1]
+    if rows == 0:
+        return lambda **tensors: None
+    shape = MERGE.shape(outs.dtype, dim, length=rows)
+    return _bind(device, kernel, shape, (parts, rows, dim), names)
+
+
+def bind_merge(device: Device, rows: int, dim: int) -> Callable[..., object]:
+    """A launch that takes fp32 `outs` and `lses`, their number of `parts`, and `out` and `lse`."""
+    shape = MERGE.shape(torch.float32, dim)  # Keys are split only when the rows are few.
+    return _bind(device, merge_forward, shape, (1, rows, dim), ("outs", "out"))
 
 
 @planned

@@ -15,16 +15,17 @@ from ascend_attn.devices.releases import OLDEST, RELEASES
 from ascend_attn.kernels.paged import Cache, paged_forward
 from ascend_attn.launchers import records
 from ascend_attn.launchers.inputs import without_keys
-from ascend_attn.launchers.merge import merge_parts
+from ascend_attn.launchers.merge import bind_merge
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.scales import dense_scale, scales_record
 from ascend_attn.launchers.sequences import Pass, bind_tables
-from ascend_attn.launchers.strides import per_head, round_up, rows_records, with_dense_rows
-from ascend_attn.problems.checks import LARGEST_INDEX
+from ascend_attn.launchers.splits import splitter
+from ascend_attn.launchers.strides import per_head, rows_records, with_dense_rows
+from ascend_attn.problems.checks import LARGEST_INDEX, MOST_TOKENS
 from ascend_attn.problems.kv_cache import with_heads
 from ascend_attn.problems.options import CacheInputs, Inputs, Result
-from ascend_attn.problems.requests import MOST_SPLITS, Requests
-from ascend_attn.tiles.groups import Grouping
+from ascend_attn.problems.requests import Requests
+from ascend_attn.tiles.groups import Grouping, KeyMask
 from ascend_attn.tiles.memory import Rows
 from ascend_attn.tiles.paging import Paging
 from ascend_attn.tiles.sequences import Batch
@@ -36,21 +37,10 @@ PAGED = Tunable("paged_attention", _ROWS, _KEYS, head_dims=(128, 256, 512), **_C
 PAGED_INT8 = Tunable("paged_attention_int8", _ROWS, _KEYS[1:], head_dims=(128, 256), **_CLASSES)
 MLA = Tunable("mla_attention", _ROWS, _KEYS, head_dims=(512,), **_CLASSES)
 
-_FEWEST_KEYS_PER_SPLIT = 256
-_BUSY_WARPS = 8  # On each multiprocessor of a GPU.
+_WIDEST_WINDOW = 4 * MOST_TOKENS  # A wider side hides nothing.
+_NO_MASK = KeyMask(0, 0, False)
 _MOST_DOTS = 4  # For a tile's scores. Each is unrolled, and Ascend's compile time grows steeply.
 _LONGEST_PIECE = 128  # When the dot of a longer one shrinks, Huawei's library overflows L0B.
-
-
-def choose_splits(tasks: int, keys: int, slots: int) -> int:
-    """The fewest splits that keep `slots` programs nearly as busy as any number of them would."""
-
-    def busy(splits: int) -> float:
-        return tasks * splits / round_up(tasks * splits, slots)
-
-    choices = range(1, max(min(keys // _FEWEST_KEYS_PER_SPLIT, slots, MOST_SPLITS), 1) + 1)
-    enough = 0.95 * max(map(busy, choices))
-    return next(splits for splits in choices if busy(splits) >= enough)
 
 
 def _in_runs(q: Tensor, requests: Requests, heads: int) -> Tensor:
@@ -61,32 +51,43 @@ def _in_runs(q: Tensor, requests: Requests, heads: int) -> Tensor:
     return groups.flatten(2, 3).unflatten(2, (-1, heads)).transpose(1, 2).contiguous()
 
 
-def _by_token(x: Tensor, requests: Requests) -> Tensor:
+def _copy_by_token(target: Tensor, x: Tensor, requests: Requests) -> None:
     """Undo `_in_runs`, for an output or its LSE."""
     kv_heads = requests.cache.heads
     groups = x.transpose(1, 2).unflatten(2, (kv_heads, -1)).flatten(3, 4)
-    heads = groups[:, :, :, : requests.problem.heads // kv_heads].contiguous()
-    return heads.view(*requests.rows, *x.shape[4:])
+    heads = groups[:, :, :, : requests.problem.heads // kv_heads]
+    target.view(heads.shape).copy_(heads)
 
 
-class _Paged:
-    """The plan for a call that has scores, and tensors that the kernel can read."""
+class Paged:
+    """The plan for a call that has scores, and tensors that the kernel can read.
 
-    def __init__(self, device: Device, requests: Requests, x: CacheInputs) -> None:
-        self._device, self._requests = device, requests
+    `run(x, out, lse, keys, **changes)` fills dense results, whose rows are in the order of
+    `requests.rows`. It splits for so many `keys`. The `changes` are arguments of the kernel.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        requests: Requests,
+        x: CacheInputs,
+        mask: KeyMask = _NO_MASK,
+        aligned: bool = True,
+    ) -> None:
+        """Without `aligned`, the kernel takes any strides, whatever those of `x` are."""
+        self._device, self._requests, self._mask = device, requests, mask
         problem, cache = requests.problem, requests.cache
         self._group = problem.heads // cache.heads
-        self._mean_tokens = triton.cdiv(problem.len_q, requests.batch if requests.ragged else 1)
         self._shaping = records.shaping(problem, x.alibi_slopes)
-        self._rows = self._rows_records(x)
+        self.rows = self._rows_records(x, aligned)
         self._cache = self._cache_record(x)
         tunable = MLA if x.q_rope is not None else PAGED_INT8 if cache.is_int8 else PAGED
-        rows = self._group * self._mean_tokens
-        self._run = Tuned(
+        rows = self._group * requests.mean_tokens
+        self.run = Tuned(
             device, tunable.shape(x.q.dtype, problem.keys.widest, "causal", rows), self._bind
         )
 
-    def _rows_records(self, x: CacheInputs) -> dict[str, Rows]:
+    def _rows_records(self, x: CacheInputs, aligned: bool) -> dict[str, Rows]:
         requests, is_int8 = self._requests, self._requests.cache.is_int8
         queries = {"q": x.q, "q_rope": x.q if x.q_rope is None else x.q_rope}
         caches = {"k": x.k_cache, "v": x.v_cache, "rope": x.rope_cache}
@@ -94,7 +95,7 @@ class _Paged:
             self._device.lowering,
             "BSHD",
             {},
-            (16, 8) if is_int8 else (8,),
+            () if not aligned else (16, 8) if is_int8 else (8,),
             **{name: t[None] if requests.ragged else t for name, t in queries.items()},
             **{name: with_heads(x.k_cache if t is None else t) for name, t in caches.items()},
         )
@@ -102,7 +103,7 @@ class _Paged:
         return {name: rows._replace(COLS=max(rows.COLS, least)) for name, rows in found.items()}
 
     def _cache_record(self, x: CacheInputs) -> Cache:
-        lowering, cache, v = self._device.lowering, self._requests.cache, self._rows["v"]
+        lowering, cache, v = self._device.lowering, self._requests.cache, self.rows["v"]
         pv = "integer" if cache.is_int8 else "float"
         if v.UNIT == 16 and lowering.assembly and x.v_cache.data_ptr() % 2 == 0:  # type: ignore[union-attr]
             pv, v = "pairs", v._replace(WIDTH=v.WIDTH // 2, COLS=v.COLS // 2, UNIT=8)
@@ -115,9 +116,9 @@ class _Paged:
             PIECE=None,
         )
         return Cache(
-            k=self._rows["k"],
+            k=self.rows["k"],
             v=v,
-            rope=self._rows["rope"],
+            rope=self.rows["rope"],
             k_scale=scales_record(x.k_scale, cache.k_scale),
             v_scale=scales_record(x.v_scale, cache.v_scale),
             paging=paging,
@@ -126,15 +127,6 @@ class _Paged:
             # With the magic conversion, Triton 3.6 gives Q only 8 bits under channel scales.
             TO_INT="native" if lowering.to_int == "magic" else lowering.to_int,
         )
-
-    def _splits(self, config: Config, tasks: int) -> int:
-        problem, slots = self._requests.problem, self._device.target.cube_cores
-        if not self._device.lowering.on_cube:  # It takes more programs to keep a GPU's memory busy.
-            slots *= max(_BUSY_WARPS // dict(config.options).get("num_warps", 4), 1)
-        seen = problem.keys.length
-        if problem.left is not None:
-            seen = min(seen, problem.left + self._mean_tokens)
-        return problem.options.num_splits or choose_splits(tasks, seen, slots)
 
     def _pieces(self, config: Config) -> tuple[int, int, dict[str, Any]]:
         """The keys of a tile and of each of its pieces, and the compile options for them."""
@@ -152,74 +144,75 @@ class _Paged:
             options["num_stages"] = 2 * options["num_stages"] - 1
         return config.block_n, config.block_n, options
 
-    def _bind(self, config: Config) -> Callable[[CacheInputs], Result]:
-        device, requests, cache = self._device, self._requests, self._cache
-        problem, capacity = requests.problem, cache.paging.capacity
+    def _grouping(self, config: Config, keys: int) -> Grouping:
+        """The tasks of one split."""
+        requests, problem = self._requests, self._requests.problem
         heads = min(triton.next_power_of_2(self._group), config.block_m)
-        if problem.len_q <= (requests.batch if requests.ragged else 1):
+        if requests.mean_tokens == 1:
             heads = config.block_m
         tokens = config.block_m // heads
         blocks = requests.cache.heads * triton.cdiv(self._group, heads)
-        splits = self._splits(
-            config, blocks * requests.batch * triton.cdiv(self._mean_tokens, tokens)
-        )
-        tasks = splits * blocks * requests.as_sequences.blocks(problem.len_q, tokens)
-        if tasks > LARGEST_INDEX:
-            raise ValueError(f"num_splits is {splits}, which makes over 2^30 tasks; use fewer")
-        keys, piece, options = self._pieces(config)
-        sees_the_end = problem.right is None or problem.right >= problem.len_q - 1
-        grouping = Grouping(
-            Batch(tasks, splits * blocks, problem.len_q),
-            splits,
+        tasks = blocks * requests.as_sequences.blocks(problem.len_q, tokens)
+        return Grouping(
+            Batch(tasks, blocks, problem.len_q),
+            splits=1,
             entries=problem.keys.batch,
             kv_heads=requests.cache.heads,
             group=self._group,
             overhang=0,
-            left=None if problem.left is None else min(problem.left, capacity),
-            right=None if sees_the_end else problem.right,
+            left=None if problem.left is None else min(problem.left, _WIDEST_WINDOW),
+            right=None if problem.right is None else min(problem.right, _WIDEST_WINDOW),
             HEADS=heads,
             TOKENS=tokens,
             BLOCK_N=keys,
-            IN_RUNS=device.lowering.on_cube and tokens > 1,
+            IN_RUNS=self._device.lowering.on_cube and tokens > 1,
         )
-        values = self._rows["v"]
+
+    def _bind(self, config: Config) -> Callable[..., None]:
+        device, requests, cache = self._device, self._requests, self._cache
+        problem, width = requests.problem, self.rows["v"].WIDTH
+        keys, piece, options = self._pieces(config)
+        grouping = self._grouping(config, keys)
+        tasks, blocks, tokens = grouping.batch.tasks, grouping.batch.heads, grouping.TOKENS
         launch = device.bind(
             paged_forward,
             "cube",
             options,
-            q=self._rows["q"],
-            q_rope=self._rows["q_rope"],
-            out=Rows(0, 0, 0, values.WIDTH, values.COLS, 1),
+            q=self.rows["q"],
+            q_rope=self.rows["q_rope"],
+            out=Rows(0, 0, 0, width, self.rows["v"].COLS, 1),
+            mask=self._mask,
             cache=cache._replace(paging=cache.paging._replace(PIECE=piece)),
             grouping=grouping,
             shaping=self._shaping,
             P_FORMAT=problem.options.p_format,
         )
         tables = bind_tables(device, requests.as_sequences, tokens, Pass(0, problem.len_q, 0))
-        rows = (
-            (problem.keys.batch, blocks, problem.len_q, heads)
-            if grouping.IN_RUNS
-            else requests.rows
-        )
+        runs = problem.keys.batch, blocks, problem.len_q, grouping.HEADS
+        rows = math.prod(runs if grouping.IN_RUNS else requests.rows)
+        merge = bind_merge(device, rows, width)
+        each = blocks * triton.cdiv(requests.mean_tokens, tokens)
+        splits_for = splitter(device, config, requests, each)
 
-        def run(x: CacheInputs) -> Result:
-            out = outs = x.q.new_empty((*rows, values.WIDTH))
-            lse = lses = x.q.new_empty(rows, dtype=torch.float32)
+        def run(x: CacheInputs, out: Tensor, lse: Tensor, keys: int, **changes: Any) -> None:
+            splits, parts, lses = splits_for(keys), lse, lse
             if splits > 1:
-                outs, lses = lse.new_empty((splits, *out.shape)), lse.new_empty((splits, *rows))
-            spans = {}
+                if splits * tasks > LARGEST_INDEX:
+                    raise ValueError(
+                        f"num_splits is {splits}, which makes over 2^30 tasks; use fewer"
+                    )
+                parts, lses = lse.new_empty(splits * rows * width), lse.new_empty(splits * rows)
+                changes["grouping_splits"] = splits
+                changes["grouping_batch_tasks"] = splits * tasks
+                changes["grouping_batch_heads"] = splits * blocks
             if requests.ragged:  # No task writes the tokens that belong to no request.
-                spans = tables(Inputs(cu_seqlens_q=x.cu_seqlens_q, cu_seqlens_k=x.cu_seqlens_q))
+                changes |= tables(Inputs(cu_seqlens_q=x.cu_seqlens_q, cu_seqlens_k=x.cu_seqlens_q))
                 lses.fill_(-math.inf)
                 if splits == 1:
                     out.zero_()
-            q, q_rope = x.q, x.q_rope
-            if grouping.IN_RUNS:
-                q = _in_runs(q, requests, heads)
-                q_rope = None if q_rope is None else _in_runs(q_rope, requests, heads)
             launch(
-                q=q,
-                q_rope=q_rope,
+                q=x.q,
+                q_rope=x.q_rope,
                 k=x.k_cache,
                 v=x.v_cache.view(torch.int16) if cache.PV == "pairs" else x.v_cache,  # type: ignore[union-attr]
                 cache_rope=x.rope_cache,
@@ -229,20 +222,23 @@ class _Paged:
                 table=x.block_table,
                 slopes=x.alibi_slopes,
                 sinks=x.sinks,
-                out=outs,
+                out=out,
+                parts=parts,
                 lse=lses,
-                **spans,
+                **changes,
             )
             if splits > 1:
-                merge_parts(outs, lses, out, lse)
-            if grouping.IN_RUNS:
-                out, lse = _by_token(out, requests), _by_token(lse, requests)
-            return out, lse.mT
+                merge(outs=parts, lses=lses, out=out, lse=lse, parts=splits)
 
-        return run
+        def in_runs(x: CacheInputs, out: Tensor, lse: Tensor, keys: int, **changes: Any) -> None:
+            q = _in_runs(x.q, requests, grouping.HEADS)
+            q_rope = None if x.q_rope is None else _in_runs(x.q_rope, requests, grouping.HEADS)
+            results = out.new_empty((*runs, width)), lse.new_empty(runs)
+            run(x._replace(q=q, q_rope=q_rope), *results, keys, **changes)
+            _copy_by_token(out, results[0], requests)
+            _copy_by_token(lse, results[1], requests)
 
-    def __call__(self, x: CacheInputs) -> Result:
-        return self._run(x)
+        return in_runs if grouping.IN_RUNS else run
 
 
 def _made_ready(x: CacheInputs) -> CacheInputs:
@@ -268,5 +264,13 @@ def plan_paged(
         # Ascend loads the latent again as the values. Holding it for both dots fits only 32 keys.
         run = plan_paged(device, requests, x._replace(v_cache=x.k_cache))
         return lambda x: run(x._replace(v_cache=x.k_cache))
-    plan = _Paged(device, requests, ready := _made_ready(x))
-    return (lambda x: plan(_made_ready(x))) if any(map(operator.is_not, x, ready)) else plan
+    plan = Paged(device, requests, ready := _made_ready(x))
+    copies = any(map(operator.is_not, x, ready))
+    rows, width = requests.rows, requests.cache.dim_v
+
+    def attend(x: CacheInputs) -> Result:
+        out, lse = x.q.new_empty((*rows, width)), x.q.new_empty(rows, dtype=torch.float32)
+        plan.run(_made_ready(x) if copies else x, out, lse, requests.problem.keys.length)
+        return out, lse.mT
+
+    return attend

@@ -25,10 +25,23 @@ class NoConfigError(RuntimeError):
     """No config that was tried compiles."""
 
 
-def _kind_of(x: Any) -> Hashable:
+def kind_of(x: Any) -> Hashable:
     if type(x) is list:
-        return tuple(map(_kind_of, x))
+        return tuple(map(kind_of, x))
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
+
+
+class Plans(dict[Hashable, T]):
+    """The plans of one launcher. When there are too many, the oldest is dropped."""
+
+    _lock = threading.Lock()
+
+    def keep(self, key: Hashable, plan: T) -> T:
+        with self._lock:
+            if len(self) >= _MOST_PLANS:
+                del self[next(iter(self))]
+            self[key] = plan
+        return plan
 
 
 def planned(plan: Callable[..., Callable[..., T]]) -> Callable[..., T]:
@@ -37,8 +50,7 @@ def planned(plan: Callable[..., Callable[..., T]]) -> Callable[..., T]:
     A plan checks the arguments and binds the kernels. It may read anything of the tensors but their
     values, and is reused for tensors of the same shapes, strides, dtypes, device and alignment.
     """
-    plans: dict[Hashable, Callable[..., T]] = {}
-    lock = threading.Lock()
+    plans: Plans[Callable[..., T]] = Plans()
 
     @functools.wraps(plan)
     def launcher(*tensors: torch.Tensor | None, **options: Any) -> T:
@@ -47,15 +59,11 @@ def planned(plan: Callable[..., Callable[..., T]]) -> Callable[..., T]:
             device,
             lookup.current(),
             *options.items(),
-            *[t if t is None else _kind_of(t) for t in tensors],
+            *[t if t is None else kind_of(t) for t in tensors],
         )
         run = plans.get(key)
         if run is None:
-            run = plan(device, *tensors, **options)
-            with lock:
-                if len(plans) >= _MOST_PLANS:
-                    del plans[next(iter(plans))]
-                plans[key] = run
+            run = plans.keep(key, plan(device, *tensors, **options))
         return run(*tensors)
 
     return launcher

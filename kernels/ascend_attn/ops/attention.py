@@ -31,11 +31,13 @@ def define_attention(
     record: Callable[..., Any] = Inputs,
     defaults: Options = Options(),  # noqa: B008
     autocast: int = 0,
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda launcher: launcher,
 ) -> Any:
     """Define an op whose `tensors` fill a `record` by name, and whose keywords fill `Options`.
 
     A keyword is an option's name, or a declaration of its own. `check` gives a problem from the two
     records. `plan` binds the kernels for that problem, and `empty` gives its results unwritten.
+    `wrap` can take some calls away from the launcher, before any plan is looked up.
     """
     names = [tensor.split()[1].partition("=")[0] for tensor in tensors.split(", ")]
     declared = ", ".join(x if " " in x else keyword(x, defaults) for x in keywords)
@@ -53,4 +55,4 @@ def define_attention(
         x = by_name(*given)
         return empty(check(x, defaults._replace(**options)), x)
 
-    return define(f"{name}({tensors}, *, {declared}) -> {results}", real, fake, autocast)
+    return define(f"{name}({tensors}, *, {declared}) -> {results}", wrap(real), fake, autocast)

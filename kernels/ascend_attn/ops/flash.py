@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_attn.launchers.backward import plan_backward
+from ascend_attn.launchers.decode import with_decode
 from ascend_attn.launchers.flash import plan_flash
 from ascend_attn.ops.attention import GEOMETRY, define_attention
 from ascend_attn.ops.registry import library, refuse_gradients
@@ -87,7 +88,13 @@ def _register_gradients(op: Any, backward_op: Any, results: tuple[str, ...]) -> 
 
 
 flash_attention = define_attention(
-    "flash_attention", _DENSE, (*_DENSE_OPTIONS, "p_format"), check_flash, plan_flash, autocast=3
+    "flash_attention",
+    _DENSE,
+    (*_DENSE_OPTIONS, "p_format"),
+    check_flash,
+    plan_flash,
+    autocast=3,
+    wrap=with_decode,
 )
 flash_attention_varlen = define_attention(
     "flash_attention_varlen",

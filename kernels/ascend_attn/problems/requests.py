@@ -36,6 +36,13 @@ class Requests(NamedTuple):
     cache: CacheSizes
     batch: int
     ragged: bool
+    full: bool = False
+    """Whether every request fills its capacity, as in a call of flash attention."""
+
+    @property
+    def mean_tokens(self) -> int:
+        """The query tokens per request, rounded up."""
+        return -(-self.problem.len_q // (self.batch if self.ragged else 1))
 
     @property
     def as_sequences(self) -> Problem:

@@ -37,6 +37,16 @@ class Grouping(NamedTuple):
     """Whether Q and the results are [batch, blocks of heads, tokens, HEADS]."""
 
 
+class KeyMask(NamedTuple):
+    """The caller's mask, which is the same for every token. A bool arrives as int8."""
+
+    b: tl.int64
+    h: tl.int64
+    PER_HEAD: tl.constexpr
+    """Whether it differs among the heads of a group. Then a tile has one token."""
+    ptr: tl.tensor = None
+
+
 class Group(NamedTuple):
     """A task: one split of the keys, for TOKENS tokens of as many as HEADS heads of one group."""
 
@@ -61,18 +71,30 @@ class Group(NamedTuple):
 
 @helper
 def _split_tiles(
-    grouping: Grouping, split: tl.tensor, position: tl.tensor, tokens: tl.tensor, keys: tl.tensor
+    grouping: Grouping,
+    paging: Paging,
+    split: tl.tensor,
+    position: tl.tensor,
+    tokens: tl.tensor,
+    keys: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A split's share of `visible_tiles`. With no keys it still has one tile, and reads nothing."""
     first = None if grouping.left is None else -grouping.left
     height = tl.minimum(tokens, grouping.TOKENS)
+    hidden = 0
+    if first is not None and paging.lengths_ptr is None:  # Tiles start at the window's first key.
+        hidden = clamp(position + first, 0, keys)
+        position, keys = position - hidden, keys - hidden
     origin, tiles, end = visible_tiles(
         position, height, tl.maximum(keys, 1), first, grouping.right, grouping.BLOCK_N, False
     )
+    origin, end = origin + hidden, end + hidden
     each, spare = tiles // grouping.splits, tiles % grouping.splits
     origin += (split * each + tl.minimum(split, spare)) * grouping.BLOCK_N
     tiles = each + (split < spare).to(tl.int32)
     idle = (tiles == 0) | (keys == 0)
+    if grouping.right is not None:
+        idle = idle | (position + height + grouping.right <= 0)
     return tl.where(idle, 0, origin), tl.where(idle, 1, tiles), tl.where(idle, 0, end)
 
 
@@ -92,7 +114,7 @@ def pick_group(grouping: Grouping, paging: Paging, slot: tl.tensor, count: tl.te
         keys = clamp(tl.load(paging.lengths_ptr + request), 0, keys).to(tl.int32)
     tokens = length - row
     position = keys - tokens + grouping.overhang
-    origin, tiles, end = _split_tiles(grouping, split, position, tokens, keys)
+    origin, tiles, end = _split_tiles(grouping, paging, split, position, tokens, keys)
     h, heads = kv_h * grouping.group + member, grouping.group - member
     return Group(
         request, b, split, block, kv_h, h, heads, token, tokens, position, origin, tiles, end
@@ -141,8 +163,32 @@ def load_group(x: Rows, grouping: Grouping, task: Group) -> tl.tensor:
 
 
 @helper
+def _store_result(
+    out: Rows,
+    ptr: tl.tensor,
+    result: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    grouping: Grouping,
+    task: Group,
+) -> None:
+    """Store at `ptr`, whose dense rows are as wide as those of `out`."""
+    heads = tl.cast(grouping.kv_heads * grouping.group, tl.int64)
+    if grouping.IN_RUNS or grouping.TOKENS == 1:
+        store_rows(
+            Rows(1, 0, 1, out.WIDTH, out.COLS, out.WIDTH, ptr=ptr), result, first, 0, 0, count
+        )
+    else:
+        ptrs, valid = _locate(
+            Rows(0, 1, heads, out.WIDTH, out.COLS, out.WIDTH, ptr=ptr), first, grouping, task
+        )
+        tl.store(ptrs, tl.reshape(result.to(ptr.dtype.element_ty), ptrs.shape), valid)
+
+
+@helper
 def store_group(
     out: Rows,
+    parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     result: tl.tensor,
     lse: tl.tensor,
@@ -155,16 +201,13 @@ def store_group(
     first, count = (entry * grouping.batch.length + task.token) * heads + task.h, task.heads
     if grouping.IN_RUNS:
         first, count = _run(grouping, task, entry)
+    if grouping.splits == 1:
+        _store_result(out, out.ptr, result, first, count, grouping, task)
+    else:
+        _store_result(out, parts_ptr, result, first, count, grouping, task)
     if grouping.IN_RUNS or grouping.TOKENS == 1:
-        store_rows(
-            Rows(1, 0, 1, out.WIDTH, out.COLS, out.WIDTH, ptr=out.ptr), result, first, 0, 0, count
-        )
         store_per_row(lse_ptr + first, lse, 0, count)
     else:
-        ptrs, valid = _locate(
-            Rows(0, 1, heads, out.WIDTH, out.COLS, out.WIDTH, ptr=out.ptr), first, grouping, task
-        )
-        tl.store(ptrs, tl.reshape(result.to(out.ptr.dtype.element_ty), ptrs.shape), valid)
         ptrs, valid = _locate(Rows(0, 1, heads, 1, 1, 1, ptr=lse_ptr), first, grouping, task)
         tl.store(ptrs, tl.reshape(lse, ptrs.shape), valid)
 
@@ -175,6 +218,20 @@ def name_rows(grouping: Grouping) -> tuple[tl.tensor, tl.tensor]:
     rows = tl.arange(0, grouping.HEADS * grouping.TOKENS).to(tl.float32)
     tokens = tl.floor(rows * (1.0 / grouping.HEADS))
     return rows - tokens * grouping.HEADS, tokens - rows
+
+
+@helper
+def load_key_mask(mask: KeyMask, grouping: Grouping, task: Group, col: tl.tensor) -> tl.tensor:
+    """The mask's values for the tile from key `col`, as a vector or with a row per head."""
+    corner = mask.ptr + (task.request * mask.b + task.h * mask.h + col)
+    cols = tl.arange(0, grouping.BLOCK_N)
+    if mask.PER_HEAD:
+        heads = tl.arange(0, grouping.HEADS)[:, None]
+        valid = (heads < task.heads) & (cols[None, :] < task.end - col)
+        values = tl.load(corner + heads * mask.h + cols[None, :], valid, 0)
+    else:
+        values = tl.load(corner + cols, cols < task.end - col, 0)
+    return values
 
 
 @helper

@@ -65,11 +65,11 @@ def find_piece(
     """The piece from key `col`. `lanes` counts its keys, as a column or as a vector.
 
     Keys from `end` on are not read. Nor are those of a page that does not exist or that ends before
-    `low`. Their page is still one of the cache's.
+    `low`. Their first key is still one of the cache's.
     """
     count = clamp(end - col, 0, paging.PIECE)
     if paging.table_ptr is None:
-        page, row = request, col
+        page, row = request, clamp(col, 0, end - 1)
     else:
         key = col if paging.PAGE // paging.PIECE * paging.PIECE == paging.PAGE else col + lanes
         index = clamp(key, 0, end - 1) // paging.PAGE

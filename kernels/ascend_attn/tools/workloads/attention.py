@@ -23,6 +23,7 @@ INT8_TOLERANCE = 0.017
 _KIND_OF_FEATURE = {
     "causal": "causal",
     "key_mask": "key",
+    "head_mask": "key",
     "window": "window",
     "softcap": "bias",
     "alibi": "bias",
@@ -91,6 +92,7 @@ class Attention(Workload):
             "alibi": lambda: {"alibi_slopes": normal(heads).abs() / 16},
             "sinks": lambda: {"sinks": normal(heads)},
             "key_mask": lambda: {"attn_mask": normal(batch, 1, 1, len_k) > -1},
+            "head_mask": lambda: {"attn_mask": normal(batch, heads, 1, len_k)},
             "query_mask": lambda: {"attn_mask": normal(batch, 1, len_q, 1) > -1},
             "bool_mask": lambda: {"attn_mask": normal(len_q, len_k) > -1},
             "float_mask": lambda: {"attn_mask": normal(len_q, len_k)},
@@ -205,7 +207,7 @@ class AttentionSuite(Suite):
         for dtype in ("fp16", "bf16"):
             yield case(256, 512, dtype=dtype)
             yield case(300, 300, "causal", dtype=dtype, dim=64)
-        for len_q, len_k in ((1, 10), (63, 193), (129, 383), (257, 522)):
+        for len_q, len_k in ((1, 10), (2, 10), (63, 193), (129, 383), (257, 522)):
             yield case(len_q, len_k, "junk")
         yield case(130, 400, "causal", "junk")
         yield case(400, 130, "causal", "bottom_right")
@@ -218,6 +220,10 @@ class AttentionSuite(Suite):
             yield case(70, 270, "causal", dim=dim)
         if self.tunable is FLASH:
             yield case(130, 300, "causal", "softcap", "alibi", "sinks")
+            # These have so few queries that they run on the paged kernel.
+            yield case(1, 2100, "key_mask", "junk")
+            yield case(1, 300, "head_mask", "sinks", dtype="fp16", dim=64)
+            yield case(5, 900, "causal", "bottom_right", "window", "key_mask", "bshd")
 
     def floor(self, shape: ShapeClass) -> Floor:
         if shape.dtype != "fp32" and shape.head_dim <= 128 and shape.mask in MASKS[:3]:

@@ -154,6 +154,19 @@ def _flash(dice: _Dice) -> Workload:
     return _Forward(FLASH.name, dice.dtype(), size, features + dice.one(0.4, *_MASKS))
 
 
+def _decode(dice: _Dice) -> Workload:
+    """Flash attention with so few queries that it runs on the paged kernel."""
+    features = dice.some(causal=0.5, bottom_right=0.8, window=0.2, narrow_v=0.12, junk=0.5)
+    features += dice.biases() + dice.some(bshd=0.3) + dice.one(0.3, *_VIEWS[:2])
+    len_q, group = dice.kernel.choice((1, 1, 1, 2, 5, 16)), dice.kernel.choice((1, 3, 4, 8, 20))
+    features += dice.one(0.6, "key_mask", "head_mask" if len_q == 1 else "key_mask")
+    is_wide = dice.kernel.random() < 0.3 and len_q * group <= 32
+    batch = dice.sizes.randint(13, 15) if is_wide else dice.sizes.randint(1, 2)
+    len_k = dice.length(1 if len_q == 1 else 256, 400 if is_wide else 3300)
+    size = Size(batch, 2 * group, 2, len_q, len_k, dice.dim(1, 512))
+    return _Forward(FLASH.name, dice.dtype(), size, features)
+
+
 def _int8(pv: str, *more: str) -> Callable[[_Dice], Workload]:
     def draw(dice: _Dice) -> Workload:
         # The tolerance is for a mean over many outputs, so these calls are never tiny.
@@ -234,6 +247,7 @@ def _product(dice: _Dice) -> Workload:
 
 OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "flash": (16, _flash),
+    "decode": (6, _decode),
     "int8": (6, _int8("int8")),
     "int8_float_pv": (4, _int8("float")),
     "prequantized": (3, _either_int8("prequantized")),

@@ -1,0 +1,167 @@
+"""Flash attention with few queries, on the paged kernel.
+
+That kernel reads K and V once for a whole group of heads, and splits the keys among the cores.
+A model's cache grows at each step, so these plans hold for any number of keys, any strides of K, V
+and the mask, and any offset.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_attn import devices
+from ascend_attn.config import lookup
+from ascend_attn.devices import Device
+from ascend_attn.devices.releases import OLDEST
+from ascend_attn.launchers.paged import Paged
+from ascend_attn.launchers.plan import Plans, kind_of
+from ascend_attn.launchers.strides import per_head
+from ascend_attn.problems.attention import Problem
+from ascend_attn.problems.checks import MOST_TOKENS
+from ascend_attn.problems.flash import check_flash
+from ascend_attn.problems.kv_cache import CacheSizes
+from ascend_attn.problems.options import CacheInputs, Inputs, Options, Result
+from ascend_attn.problems.requests import Requests
+from ascend_attn.tiles.groups import KeyMask
+
+MOST_QUERIES = 16
+FEWEST_KEYS = 256
+"""For several queries. One query takes this path with any number of keys."""
+
+
+def _mask_strides(mask: Tensor, len_q: int, len_k: int) -> tuple[int, int] | None:
+    """Of the batch and head axes, if the kernel can read this as a key mask."""
+    if mask.dim() not in (1, 2, 3, 4):
+        return None
+    batch, heads, queries, keys = (1, 1, 1, *mask.shape)[-4:]
+    b, h, row, column = (0, 0, 0, *mask.stride())[-4:]
+    if keys != len_k or (column != 1 and keys > 1) or (row and queries > 1):
+        return None
+    b, h = b if batch > 1 else 0, h if heads > 1 else 0
+    return None if h and len_q > 1 else (b, h)
+
+
+class _Decode:
+    """The plan for calls that differ only in what changes as a cache grows."""
+
+    def __init__(
+        self, device: Device, problem: Problem, x: Inputs, mask_heads: bool, aligned: bool
+    ) -> None:
+        keys, self._problem = problem.keys, problem
+        self._is_bhsd = problem.layout == "BHSD"
+        self._from_end = problem.options.align == "bottom_right"
+        q, k, v = (t.transpose(1, 2) if self._is_bhsd else t for t in (x.q, x.k, x.v))
+        cache = CacheSizes(keys.batch, keys.length, keys.heads, keys.dim, keys.dim_v, None, None)
+        by_token = problem._replace(layout="BSHD")
+        requests = Requests(by_token, cache, keys.batch, ragged=False, full=True)
+        mask = KeyMask(0, 0, PER_HEAD=mask_heads and problem.heads > keys.heads)
+        inputs = CacheInputs(q, k, v, alibi_slopes=x.alibi_slopes)
+        paged = Paged(device, requests, inputs, mask, aligned)
+        self._run, self._unit = paged.run, paged.rows["k"].UNIT
+        self._shapes = (*requests.rows, keys.dim_v), requests.rows
+        if problem.len_q == 1:  # Then the kernel's order of rows is also the caller's.
+            self._shapes = (*x.q.shape[:3], keys.dim_v), (keys.batch, problem.heads, 1)
+
+    def __call__(
+        self, x: CacheInputs, len_k: int, offset: int, strides: tuple[int, ...], **mask: Any
+    ) -> Result:
+        problem, unit = self._problem, self._unit
+        if self._is_bhsd:
+            k_b, k_h, k_s, _, v_b, v_h, v_s, _ = strides
+            if problem.len_q > 1:
+                x = x._replace(q=x.q.transpose(1, 2))
+        else:
+            k_b, k_s, k_h, _, v_b, v_s, v_h, _ = strides
+        overhang = offset if self._from_end else offset + problem.len_q - len_k
+        seen = len_k if problem.right is None else len_k + min(overhang + problem.right, 0)
+        out = x.q.new_empty(self._shapes[0])
+        lse = out.new_empty(self._shapes[1], dtype=torch.float32)
+        self._run(
+            x,
+            out,
+            lse,
+            max(seen, 0),
+            cache_paging_capacity=len_k,
+            grouping_overhang=overhang,
+            cache_k_b=k_b // unit,
+            cache_k_h=k_h // unit,
+            cache_k_s=k_s // unit,
+            cache_v_b=v_b // unit,
+            cache_v_h=v_h // unit,
+            cache_v_s=v_s // unit,
+            **mask,
+        )
+        if problem.len_q == 1:
+            return out, lse
+        return out.transpose(1, 2).contiguous() if self._is_bhsd else out, lse.mT.contiguous()
+
+
+_plans: Plans[_Decode] = Plans()
+
+
+def _lasting(x: Tensor, sizes: tuple[int, ...]) -> Hashable:
+    return sizes, x.dtype, x.device, x.data_ptr() & 15 == 0
+
+
+def _decode(
+    options: dict[str, Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *others: Tensor | None,
+) -> Result | None:
+    """`None` for a call that the flash kernel has to take, or that its checks will refuse."""
+    axis = 1 if options.get("layout") == "BSHD" else 2
+    q_shape = q.shape
+    if len(q_shape) != 4 or (len_q := q_shape[axis]) > MOST_QUERIES or 0 in q_shape:
+        return None
+    k_shape, v_shape, offset = k.shape, v.shape, options.get("offset", 0)
+    if len(k_shape) != 4 or len(v_shape) != 4 or (len_k := k_shape[axis]) != v_shape[axis]:
+        return None
+    if not (1 if len_q == 1 else FEWEST_KEYS) <= len_k <= MOST_TOKENS - abs(offset):
+        return None
+    if options.get("p_format") is not None or (others and any(t is not None for t in others)):
+        return None  # The others are dropout's seed and a block mask.
+    device, q_strides, strides = devices.of(q.device), q.stride(), k.stride() + v.stride()
+    if device.target.compiler == OLDEST or not q_strides[3] == strides[3] == strides[7] == 1:
+        return None
+    pointers, mask_kind, mask_h = {}, None, 0
+    if mask is not None:
+        if (mask_strides := _mask_strides(mask, len_q, len_k)) is None:
+            return None
+        mask_b, mask_h = mask_strides
+        mask_kind = _lasting(mask, mask.shape[:-1]), mask_h == 0
+        values = mask.view(torch.int8) if mask.dtype == torch.bool else mask
+        pointers = {"mask": values, "mask_b": mask_b, "mask_h": mask_h}
+
+    aligned = (strides[0] | strides[1] | strides[2] | strides[4] | strides[5] | strides[6]) & 7 == 0
+    key = (
+        device,
+        lookup.current(),
+        *[item for item in options.items() if item[0] != "offset"],
+        q_strides,
+        aligned,
+        _lasting(q, q_shape),
+        _lasting(k, (k_shape[0], k_shape[3 - axis], k_shape[3])),
+        _lasting(v, (v_shape[0], v_shape[3 - axis], v_shape[3])),
+        mask_kind,
+        slopes if slopes is None else kind_of(slopes),
+        sinks if sinks is None else kind_of(sinks),
+    )
+    plan = _plans.get(key)
+    if plan is None:
+        x = Inputs(q, k, v, mask, slopes, sinks)
+        problem = check_flash(x, Options(**options))
+        plan = _plans.keep(key, _Decode(device, problem, x, mask_h != 0, aligned))
+    inputs = CacheInputs(q, k, v, alibi_slopes=per_head(slopes), sinks=per_head(sinks))
+    return plan(inputs, len_k, offset, strides, **pointers)
+
+
+def with_decode(flash: Callable[..., Result]) -> Callable[..., Result]:
+    """The launcher of the op `flash_attention`, given the one that runs the flash kernel."""
+    return lambda *tensors, **options: _decode(options, *tensors) or flash(*tensors, **options)

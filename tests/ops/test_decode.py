@@ -1,0 +1,148 @@
+"""Flash attention with few queries, which runs on the paged kernel."""
+
+import math
+
+import pytest
+import torch
+
+from ascend_attn import devices, flash_attention
+from ascend_attn.compat import scaled_dot_product_attention
+from ascend_attn.devices.ascend import ascend_target
+from ascend_attn.devices.cuda import cuda_target
+from ascend_attn.launchers import decode
+from ascend_attn.tools import reference
+from support.attention import DEVICE, assert_same_bits, check_flash, qkv, randn
+
+
+class Recorder(devices.Device):
+    """Notes the kernels that are loaded and launched, and runs none."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        self.loaded, self.launched = [], []
+
+    def load(self, kernel, unit, args, options):
+        self.loaded.append(kernel.__name__)
+        return lambda *args: self.launched.append(kernel.__name__)
+
+
+def kernels_of(*tensors, compiler="1.2", **options):
+    with devices.using(device := Recorder(ascend_target("test", 20, 40, compiler))):
+        flash_attention(*tensors, **options)
+    return device.launched
+
+
+def key_mask(kind, batch, heads, length):
+    if kind == "bool":
+        return randn(batch, 1, 1, length + 3)[..., 3:] > -0.5
+    if kind == "padding":
+        padded = torch.arange(length, device=DEVICE) < length * 2 // 3
+        return padded.half() * torch.finfo(torch.float16).min
+    return kind and randn(batch, heads, 1, length + 1)[..., 1:]
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "padding", "per head"])
+@pytest.mark.parametrize(("len_k", "heads"), [(1, 2), (77, 40), (2100, 6)])
+def test_one_query(backend, len_k, heads, mask):
+    tensors = qkv(1, len_k, batch=2, heads=heads, kv_heads=2)
+    check_flash(*tensors, key_mask(mask, 2, heads, len_k))
+
+
+@pytest.mark.parametrize("layout", ["BHSD", "BSHD"])
+@pytest.mark.parametrize("len_q", [1, 3, 16])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": True, "align": "bottom_right"},
+        {"causal": True, "align": -2},
+        {"window": (70, 5), "align": 298},
+        {"window": (2**62, 2**62), "softcap": 3.0},
+    ],
+    ids=["causal", "before", "window", "wide"],
+)
+def test_geometry_and_biases(backend, layout, len_q, options):
+    tensors = qkv(len_q, 300, batch=2, heads=6, kv_heads=2, dim_v=32)
+    tensors = [x.transpose(1, 2) if layout == "BSHD" else x for x in tensors]
+    biases = {"alibi_slopes": randn(2, 6).abs() / 16, "sinks": randn(6)}
+    mask = key_mask("bool", 2, 6, 300)
+    out, lse = check_flash(*tensors, mask, layout=layout, **biases, **options)
+    assert out.is_contiguous()
+    assert lse.is_contiguous()
+
+
+@pytest.mark.parametrize("len_q", [1, 5])
+@pytest.mark.parametrize("position", [-9, 150, 500])
+def test_unseen_keys_change_nothing(backend, len_q, position):
+    q, k, v = qkv(len_q, 300, heads=4, kv_heads=1)
+    mask, options = randn(300), {"causal": True, "window": (41, 0), "align": position}
+    want = check_flash(q, k, v, mask, **options)
+    keys = torch.arange(300, device=DEVICE)
+    unseen = (keys < position - 41) | (keys >= position + len_q)
+    k[:, :, unseen], v[:, :, unseen], mask[unseen] = math.nan, math.inf, math.nan
+    assert_same_bits(flash_attention(q, k, v, mask, **options, return_lse=True), want)
+
+
+def test_bits_do_not_depend_on_the_batch():
+    q, k, v = qkv(1, 3100, 16, batch=5, heads=4, kv_heads=2)
+    alone = flash_attention(q[3:4], k[3:4], v[3:4])
+    assert_same_bits(flash_attention(q, k, v)[3:4], alone)
+
+
+@pytest.mark.parametrize("len_q", [1, 4])
+def test_gradients_follow_from_the_merged_lse(len_q):
+    tensors = qkv(len_q, 2100, 16, heads=2, kv_heads=1, dtype=torch.float32)
+    tensors = [x.clone().requires_grad_() for x in (*tensors, randn(2100))]
+    d_out = randn(1, 2, len_q, 16)
+    got = torch.autograd.grad(flash_attention(*tensors), tensors, d_out)
+    exact, _ = reference.attention(*tensors)
+    want = torch.autograd.grad(exact, tensors, d_out.to(exact))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-6)
+
+
+def test_which_calls_take_the_paged_kernel():
+    q, k, v = qkv(16, 4096, heads=8, kv_heads=2)
+    one, split, flash = q[:, :, :1], ["paged_forward", "merge_forward"], ["flash_forward"]
+    assert kernels_of(one, k, v) == kernels_of(q, k, v, randn(4096) > 0) == split
+    assert kernels_of(one, k[:, :, :9], v[:, :, :9]) == split[:1]
+    assert kernels_of(*qkv(17, 4096)) == kernels_of(q, k, v, randn(16, 4096)) == flash
+    assert kernels_of(one, k, v, dropout_p=0.1) == kernels_of(one, k, v, p_format="hif8") == flash
+    assert kernels_of(one, k, v, compiler="1.0") == flash
+
+
+@pytest.mark.parametrize(
+    "target", [ascend_target("test", 20, 40), cuda_target(90, 132)], ids=["ascend", "cuda"]
+)
+def test_a_growing_cache_needs_no_new_plan(target, monkeypatch):
+    checks = []
+    monkeypatch.setattr(
+        decode, "check_flash", lambda *x, check=decode.check_flash: checks.append(x) or check(*x)
+    )
+    q, k, v = qkv(1, 5000, batch=2, heads=8, kv_heads=2)
+    with devices.using(device := Recorder(target)):
+        for n in range(2, 5000, 97):
+            mask = torch.ones(2, 1, 1, n, dtype=torch.bool, device=DEVICE)
+            for cache in ((k[:, :, :n], v[:, :, :n]), (k[:, :, :n].clone(), v[:, :, :n].clone())):
+                scaled_dot_product_attention(q, *cache, mask, enable_gqa=True)
+            flash_attention(q, k, v, causal=True, align=n)
+    assert len(checks) == 2
+    assert sorted(device.loaded) == ["merge_forward"] * 2 + ["paged_forward"] * 2
+
+
+def test_one_plan_is_right_for_any_strides_and_offset(backend):
+    q, k, v = qkv(1, 300, batch=2, heads=4, kv_heads=2)
+    by_token = k.transpose(1, 2).contiguous().transpose(1, 2)
+    odd = randn(2, 2, 300, 67, dtype=k.dtype)[..., :64]
+    for keys, n in ((k, 300), (by_token, 9), (k[:1].expand_as(k), 130), (odd, 257)):
+        mask = randn(2, 1, 1, n)
+        check_flash(q, keys[:, :, :n], v[:, :, :n].clone(), mask, causal=True, align=n - 4)
+
+
+def test_a_planned_call_still_refuses_bad_lengths():
+    q, k, v = qkv(1, 9)
+    flash_attention(q, k, v, randn(9))
+    with pytest.raises(ValueError, match="only their last axes may differ"):
+        flash_attention(q, k, v[:, :, :8], randn(9))
+    with pytest.raises(ValueError, match="attn_mask"):
+        flash_attention(q, k, v, randn(8))
+    with pytest.raises(ValueError, match="align"):
+        flash_attention(q, k, v, randn(9), align=2**31)

@@ -11,7 +11,7 @@ from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.devices.cuda import cuda_target
 from ascend_attn.launchers import decode
 from ascend_attn.tools import reference
-from support.attention import DEVICE, assert_same_bits, check_flash, qkv, randn
+from support.attention import DEVICE, LOWEST, assert_same_bits, check_flash, qkv, randn
 
 
 class Recorder(devices.Device):
@@ -146,3 +146,12 @@ def test_a_planned_call_still_refuses_bad_lengths():
         flash_attention(q, k, v, randn(8))
     with pytest.raises(ValueError, match="align"):
         flash_attention(q, k, v, randn(9), align=2**31)
+
+
+@pytest.mark.parametrize("len_q", [1, 3])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_a_row_of_the_lowest_float_gives_the_mean_of_all_splits(backend, len_q, sinks):
+    q, k, v = qkv(len_q, 2049, heads=2, kv_heads=1, dtype=torch.bfloat16)
+    v[:, :, :1024] += 4
+    mask = torch.full((2049,), LOWEST, device=DEVICE)
+    check_flash(q, k, v, mask, sinks=mask[:2] if sinks else None)

@@ -14,7 +14,7 @@ from ascend_attn.api.int8 import int8_attention
 from ascend_attn.launchers.decode import FEWEST_KEYS, MOST_QUERIES
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.launchers.masks import compact, mask_form
-from ascend_attn.launchers.merge import merge_parts
+from ascend_attn.launchers.merge import bind_merge
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
 from ascend_attn.problems.checks import own_layout
 
@@ -54,10 +54,12 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield call
 
 
-def _merge_splits(out: Tensor) -> None:
+def _merge_splits(out: Tensor, gains: bool) -> None:
     """Run the merge that gives an output like `out` when the keys are split."""
-    parts = out.new_zeros((2, 1, out.shape[-1]), dtype=torch.float32)
-    merge_parts(parts, parts.new_zeros((2, 1)), out.new_empty(parts.shape[1:]), parts.new_empty(1))
+    row = out.new_empty(out.shape[-1])
+    zeros = torch.zeros_like(row, dtype=torch.float32)
+    merge = bind_merge(devices.of(out.device), 1, len(row))
+    merge(outs=zeros, lses=zeros, gains=zeros if gains else None, out=row, lse=zeros.clone())
 
 
 def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
@@ -79,5 +81,7 @@ def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
             for call in _other_lengths(given):
                 function(**call)
     if function is flash_attention:
-        _merge_splits(result[0] if isinstance(result, tuple) else result)
+        mask = given.get("attn_mask")
+        out = result[0] if isinstance(result, tuple) else result
+        _merge_splits(out, gains=mask is not None and mask.is_floating_point())
     devices.of(tensors[0].device).synchronize()

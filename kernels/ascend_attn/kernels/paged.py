@@ -196,6 +196,7 @@ def paged_forward(
     out: Rows,
     parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    gains_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     mask: KeyMask,
     cache: Cache,
@@ -205,7 +206,7 @@ def paged_forward(
 ) -> None:
     """A task is one split of the keys, for some tokens and heads of one group.
 
-    Several splits write to the fp32 `parts`, and not to `out`.
+    Several splits write to the fp32 `parts`, and not to `out`. `merge_forward` explains `gains`.
     """
     ROWS: tl.constexpr = grouping.HEADS * grouping.TOKENS
     count = count_tasks(grouping.batch)
@@ -242,4 +243,9 @@ def paged_forward(
                 task.split == 0, 0.0, NEG_INF
             )
         result, lse = softmax_finish(state, acc, sink, Exponent())
-        store_group(out, parts_ptr, lse_ptr, result, lse, grouping, task)
+        gain = None
+        if gains_ptr is not None:
+            gain = state.total * tl.exp(state.top - lse)
+            if sink is not None:
+                gain += tl.exp(sink - lse)
+        store_group(out, parts_ptr, lse_ptr, gains_ptr, result, lse, gain, grouping, task)

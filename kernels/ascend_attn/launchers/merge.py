@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_attn.config.shapes import Config, ShapeClass, Tunable
+from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device, Run
 from ascend_attn.kernels.merge import merge_backward, merge_forward
 from ascend_attn.launchers.plan import Tuned, planned
@@ -26,37 +26,43 @@ MERGE = Tunable(
     masks=("none",),
     lengths=(("short", 0), ("long", 2048)),  # Rows: few of them need small tasks to fill the cores.
 )
+_VALUES_PER_WARP = 2048  # They take 64 registers per thread.
 
 
-def _bind(
-    device: Device, kernel: Any, shape: ShapeClass, sizes: tuple[int, ...], names: tuple[str, ...]
+def _dense(device: Device, rows: int, dim: int) -> Rows:
+    return Rows(rows, 0, 1, dim, device.lowering.tile_width(dim), UNIT=dim)
+
+
+def _plan(
+    device: Device, kernel: Any, outs: Tensor, *names: str, **others: Any
 ) -> Callable[..., object]:
     """`names` are the kernel's tensors of rows."""
-    parts, rows, dim = sizes
-
-    def bind(config: Config) -> Run:
-        dense = Rows(rows, 0, 1, dim, device.lowering.tile_width(dim), UNIT=dim)
-        tensors = dict.fromkeys(names, dense)
-        options, height = dict(config.options), config.block_m
-        return device.bind(
-            kernel, "vector", options, **tensors, parts=parts, rows=rows, ROWS=height
-        )
-
-    return Tuned(device, shape, bind)
-
-
-def _plan(device: Device, kernel: Any, outs: Tensor, *names: str) -> Callable[..., object]:
     parts, rows, dim = outs.shape[0], math.prod(outs.shape[1:-1]), outs.shape[-1]
     if rows == 0:
         return lambda **tensors: None
-    shape = MERGE.shape(outs.dtype, dim, length=rows)
-    return _bind(device, kernel, shape, (parts, rows, dim), names)
+    values = dict.fromkeys(names, _dense(device, rows, dim)) | others
+
+    def bind(config: Config) -> Run:
+        options, height = dict(config.options), config.block_m
+        return device.bind(kernel, "vector", options, **values, parts=parts, rows=rows, ROWS=height)
+
+    return Tuned(device, MERGE.shape(outs.dtype, dim, length=rows), bind)
 
 
 def bind_merge(device: Device, rows: int, dim: int) -> Callable[..., object]:
-    """A launch that takes fp32 `outs` and `lses`, their number of `parts`, and `out` and `lse`."""
-    shape = MERGE.shape(torch.float32, dim)  # Keys are split only when the rows are few.
-    return _bind(device, merge_forward, shape, (1, rows, dim), ("outs", "out"))
+    """The merge of split keys, which are many parts of few rows.
+
+    It takes fp32 `outs`, `lses` and `gains`, their number of `parts`, and `out` and `lse`.
+    """
+    dense = _dense(device, rows, dim)
+
+    def bind(config: Config) -> Run:
+        by_row = config.block_m == 1 and not device.lowering.on_cube
+        tile = {"ROWS": config.block_m, "PARTS": _VALUES_PER_WARP // dense.COLS if by_row else 1}
+        values = {"outs": dense, "out": dense, "parts": 1, "rows": rows}
+        return device.bind(merge_forward, "vector", dict(config.options), **values, **tile)
+
+    return Tuned(device, MERGE.shape(torch.float32, dim), bind)
 
 
 @planned
@@ -64,7 +70,7 @@ def merge_parts(
     device: Device, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | None
 ) -> Callable[..., object]:
     """Merge [parts, *rows, D] and [parts, *rows] into `out` and `lse`. All four are dense."""
-    launch = _plan(device, merge_forward, outs, "outs", "out")
+    launch = _plan(device, merge_forward, outs, "outs", "out", PARTS=1)
     return lambda outs, lses, out, lse: launch(outs=outs, lses=lses, out=out, lse=lse)
 
 

@@ -196,12 +196,15 @@ class Paged:
 
         def run(x: CacheInputs, out: Tensor, lse: Tensor, keys: int, **changes: Any) -> None:
             splits, parts, lses = splits_for(keys), lse, lse
+            # Only a float mask can move all of a row's scores so far that its LSE loses the sum.
+            gains = lse if "mask" in changes and changes["mask"].is_floating_point() else None
             if splits > 1:
                 if splits * tasks > LARGEST_INDEX:
                     raise ValueError(
                         f"num_splits is {splits}, which makes over 2^30 tasks; use fewer"
                     )
                 parts, lses = lse.new_empty(splits * rows * width), lse.new_empty(splits * rows)
+                gains = None if gains is None else lse.new_empty(splits * rows)
                 changes["grouping_splits"] = splits
                 changes["grouping_batch_tasks"] = splits * tasks
                 changes["grouping_batch_heads"] = splits * blocks
@@ -225,10 +228,11 @@ class Paged:
                 out=out,
                 parts=parts,
                 lse=lses,
+                gains=gains,
                 **changes,
             )
             if splits > 1:
-                merge(outs=parts, lses=lses, out=out, lse=lse, parts=splits)
+                merge(outs=parts, lses=lses, gains=gains, out=out, lse=lse, parts=splits)
 
         def in_runs(x: CacheInputs, out: Tensor, lse: Tensor, keys: int, **changes: Any) -> None:
             q = _in_runs(x.q, requests, grouping.HEADS)

@@ -186,12 +186,31 @@ def _store_result(
 
 
 @helper
+def _store_per_row(
+    ptr: tl.tensor,
+    values: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    grouping: Grouping,
+    task: Group,
+) -> None:
+    heads = tl.cast(grouping.kv_heads * grouping.group, tl.int64)
+    if grouping.IN_RUNS or grouping.TOKENS == 1:
+        store_per_row(ptr + first, values, 0, count)
+    else:
+        ptrs, valid = _locate(Rows(0, 1, heads, 1, 1, 1, ptr=ptr), first, grouping, task)
+        tl.store(ptrs, tl.reshape(values, ptrs.shape), valid)
+
+
+@helper
 def store_group(
     out: Rows,
     parts_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    gains_ptr: tl.tensor,
     result: tl.tensor,
     lse: tl.tensor,
+    gain: tl.tensor,
     grouping: Grouping,
     task: Group,
 ) -> None:
@@ -205,11 +224,9 @@ def store_group(
         _store_result(out, out.ptr, result, first, count, grouping, task)
     else:
         _store_result(out, parts_ptr, result, first, count, grouping, task)
-    if grouping.IN_RUNS or grouping.TOKENS == 1:
-        store_per_row(lse_ptr + first, lse, 0, count)
-    else:
-        ptrs, valid = _locate(Rows(0, 1, heads, 1, 1, 1, ptr=lse_ptr), first, grouping, task)
-        tl.store(ptrs, tl.reshape(lse, ptrs.shape), valid)
+        if gains_ptr is not None:
+            _store_per_row(gains_ptr, gain, first, count, grouping, task)
+    _store_per_row(lse_ptr, lse, first, count, grouping, task)
 
 
 @helper

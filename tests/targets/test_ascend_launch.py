@@ -62,7 +62,7 @@ def test_device_stream_and_core_count(name, cores):
     npu = StandInNpu(PARTS[name], index=3)
     npu.driver.current_device, npu.driver.streams = 1, {1: 111, 3: 333}
     with npu.active():
-        flash_attention(*inputs(batch=70000, heads=1, len_q=1, len_k=1, dim=8))
+        flash_attention(*inputs(batch=70000, heads=1, len_q=2, len_k=1, dim=8))
         npu.driver.streams[3] = 444
         int8_attention(*inputs())
     assert [(x.kernel, x.device, x.stream, x.grid) for x in npu.launches] == [
@@ -299,7 +299,7 @@ def test_lengths_batches_and_heads_compile_nothing_new(op, dim):
     with Counting().active() as npu:
         op(*inputs(dim=dim), **causal)
         first = len(npu.compiled)
-        for count, length in enumerate((256, 257, 512, *range(300, 2000, 100)), start=1):
+        for count, length in enumerate((256, 257, 512, *range(300, 2000, 100)), start=17):
             op(*inputs(count, length, dim, batch=count % 3 + 1, heads=count % 17 + 1), **causal)
     assert len(npu.compiled) == first
 

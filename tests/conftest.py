@@ -90,6 +90,10 @@ def pytest_runtest_setup(item):
     marked = item.get_closest_marker
     if marked("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
+    if marked("emulated") and not (
+        item.config.option.slow or "emulated" in item.config.option.markexpr
+    ):
+        pytest.skip("needs -m emulated or --slow")
     if marked("ascend") and (why := _missing_for_ascend()):
         (pytest.fail if item.config.getoption("--require-ascend") else pytest.skip)(why)
     if _is_emulated(item) and DEVICE.type != "cpu":

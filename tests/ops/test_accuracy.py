@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 from ascend_attn.tools.workloads.serving import INT8_CACHE_TOLERANCE
 from support.attention import DEVICE, LOWEST, assert_same_bits, qkv, randn
 from support.gradients import offsets, results
+from support.process import ROOT
 from support.serving import indices
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -135,7 +137,7 @@ HIDING = {
     "both sides": ({"window": (170, 30), "align": 300}, slice(130, 430)),
     "length": ({}, slice(0, 270)),
 }
-HIDDEN = [(call, hiding) for hiding in HIDING for call in INT8][:-2] + [("packed", "length")]
+HIDDEN = [(call, how) for how in HIDING for call in INT8 if (call, how) != ("dense", "length")]
 JUNK = (math.nan, 6e4)
 
 
@@ -227,3 +229,15 @@ def tied_gradient(call, dtype, score, tokens=100):
 def test_huge_tied_scores_give_the_right_gradient(backend, call, dtype, score):
     dv = tied_gradient(call, dtype, score)
     torch.testing.assert_close(dv, torch.ones_like(dv), atol=torch.finfo(dtype).eps, rtol=0)
+
+
+@pytest.mark.parametrize(("spread", "column"), [(1, 0), (8, 3), (90, 6)])
+def test_int8_has_the_documented_error_for_a_spread_of_the_logits(spread, column):
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    q, k, v = randn(3, 1, 4, 512, 128)
+    q, k, v = (x.to(BF16) for x in (q[:, :, :256] * spread**0.5, k * spread**0.5, v))
+    exact, _ = reference.attention(q, k, v)
+    for pv in ("int8", "float"):
+        [row] = re.findall(rf'Error with `pv="{pv}"` (.*)', page)
+        error = reference.relative_error(ascend_attn.int8_attention(q, k, v, pv=pv), exact)
+        assert 100 * error == pytest.approx(float(re.findall(r"[\d.]+", row)[column]), rel=0.1)

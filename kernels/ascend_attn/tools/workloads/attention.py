@@ -24,6 +24,7 @@ _KIND_OF_FEATURE = {
     "causal": "causal",
     "key_mask": "key",
     "head_mask": "key",
+    "lowest_padding": "key",
     "window": "window",
     "softcap": "bias",
     "alibi": "bias",
@@ -83,7 +84,14 @@ class Attention(Workload):
 
         dim_v = max(dim // 2, 1) if "narrow_v" in self.features else dim
         q, k = operand(heads, len_q, dim), operand(kv_heads, len_k, dim)
-        tensors = [q, k, operand(kv_heads, len_k, dim_v)]
+        v = operand(kv_heads, len_k, dim_v)
+        if "hot_keys" in self.features:  # A few keys take most of the weight, and V has a mean.
+            k.narrow(1 if "bshd" in self.features else 2, 0, 2).mul_(6)
+            v += 4
+        if "stale_end" in self.features:  # With top-left causal, no query sees these keys.
+            for x in (k, v):
+                x.narrow(1 if "bshd" in self.features else 2, len_q, len_k - len_q).fill_(math.nan)
+        tensors = [q, k, v]
         options: dict[str, Callable[[], dict[str, Any]]] = {
             "causal": lambda: {"causal": True},
             "bottom_right": lambda: {"align": "bottom_right"},
@@ -96,6 +104,9 @@ class Attention(Workload):
             "query_mask": lambda: {"attn_mask": normal(batch, 1, len_q, 1) > -1},
             "bool_mask": lambda: {"attn_mask": normal(len_q, len_k) > -1},
             "float_mask": lambda: {"attn_mask": normal(len_q, len_k)},
+            "lowest_padding": lambda: {
+                "attn_mask": (normal(batch, 1, 1, len_k) < -1) * torch.finfo(torch.float32).min
+            },
             "large_scale": lambda: {"scale": 1.25},
             "bshd": lambda: {"layout": "BSHD"},
         }
@@ -122,6 +133,8 @@ class Attention(Workload):
         return self._error(out, tensors, options)
 
     def _error(self, out: Tensor, tensors: list[Tensor], options: dict[str, Any]) -> float:
+        if "stale_end" in self.features:  # The reference would weigh the NaN by 0.
+            tensors = [x.nan_to_num(0) for x in tensors]
         exact, _ = reference.attention(*tensors, **options)
         if self.op != FLASH.name:
             return reference.relative_error(out, exact) / INT8_TOLERANCE
@@ -210,6 +223,9 @@ class AttentionSuite(Suite):
         for len_q, len_k in ((1, 10), (2, 10), (63, 193), (129, 383), (257, 522)):
             yield case(len_q, len_k, "junk")
         yield case(130, 400, "causal", "junk")
+        yield case(270, 600, "causal", "stale_end")
+        yield case(63, 383, "hot_keys")
+        yield case(130, 441, "lowest_padding")
         yield case(400, 130, "causal", "bottom_right")
         yield case(400, 270, "causal", "bshd")
         yield case(300, 700, "window", "bottom_right")

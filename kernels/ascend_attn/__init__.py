@@ -21,9 +21,11 @@ from ascend_attn.api.rows import normalize_rows, quantize_absmax, softmax
 from ascend_attn.api.serving import append_kv, mla_attention, paged_attention
 from ascend_attn.api.varlen import flash_attention_varlen, int8_attention_varlen
 from ascend_attn.api.warmup import warmup
+from ascend_attn.sparse.block_mask import BlockMask
 
 __version__ = "0.1.0"
 __all__ = [
+    "BlockMask",
     "QuantizedKV",
     "append_kv",
     "flash_attention",

@@ -12,6 +12,7 @@ Align = Literal["top_left", "bottom_right"] | int
 Layout = Literal["BHSD", "BSHD", "BNSD", "BSND"]
 Window = tuple[int | None, int | None]
 PV = Literal["int8", "float"]
+Precision = Literal["exact", "fast"]
 PFormat = Literal["fp8_e4m3", "hif8"]
 
 

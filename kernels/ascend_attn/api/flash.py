@@ -10,15 +10,18 @@ from ascend_attn.api.arguments import (
     Align,
     Layout,
     PFormat,
+    Precision,
     Window,
     check_tensors,
     geometry,
     number,
     typed,
 )
+from ascend_attn.api.blocks import add_block_options
 from ascend_attn.api.keywords import FlashKeywords
 from ascend_attn.ops import flash as ops
 from ascend_attn.problems.flash import SEED_WORDS
+from ascend_attn.sparse.block_mask import BlockMask
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -27,13 +30,15 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def add_weight_options(
-    options: dict[str, Any], q: Tensor, softcap: Any, dropout_p: Any, p_format: Any
+    options: dict[str, Any], q: Tensor, softcap: Any, dropout_p: Any, p_format: Any, precision: Any
 ) -> Tensor | None:
     """Add the ops' keywords that are not at their defaults, and return dropout's seed."""
     if softcap is not None:
         options["softcap"] = number("softcap", softcap)
     if p_format is not None:
         options["p_format"] = typed("p_format", p_format, str)
+    if precision != "exact":
+        options["precision"] = typed("precision", precision, str)
     if type(dropout_p) is not float:
         dropout_p = number("dropout_p", dropout_p, "a number from 0 to 1")
     if dropout_p == 0:
@@ -89,6 +94,8 @@ def flash_attention(
     p_format: PFormat | None = None,
     layout: Layout = "BHSD",
     return_lse: bool = False,
+    precision: Precision = "exact",
+    block_mask: BlockMask | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention, in memory linear in the length.
 
@@ -112,6 +119,8 @@ def flash_attention(
         layout: "BSHD" swaps the head and sequence axes of q, k, v and the output. Ascend's
             spellings, "BNSD" and "BSND", mean "BHSD" and "BSHD".
         return_lse: Whether to return the log-sum-exp of the scores too, as fp32 [B, Hq, Sq].
+        precision: "fast" gives up a little accuracy, and the backward pass, for speed.
+        block_mask: Only the scores in the blocks that it keeps are computed.
 
     Returns:
         The output, [B, Hq, Sq, Dv], or (output, lse).
@@ -119,6 +128,7 @@ def flash_attention(
     check_tensors(3, q=q, k=k, v=v, attn_mask=attn_mask, alibi_slopes=alibi_slopes, sinks=sinks)
     options = geometry(causal, align, scale, window, layout)
     typed("return_lse", return_lse, bool)
-    seed = add_weight_options(options, q, softcap, dropout_p, p_format)
-    result = ops.flash_attention(q, k, v, attn_mask, alibi_slopes, sinks, seed, **options)
+    seed = add_weight_options(options, q, softcap, dropout_p, p_format, precision)
+    blocks = add_block_options(options, block_mask)
+    result = ops.flash_attention(q, k, v, attn_mask, alibi_slopes, sinks, seed, *blocks, **options)
     return result if return_lse else result[0]

@@ -15,8 +15,10 @@ from ascend_attn.api.arguments import (
     refuse,
     typed,
 )
+from ascend_attn.api.blocks import add_block_options
 from ascend_attn.api.keywords import Int8Keywords, PrequantizedKeywords
 from ascend_attn.ops import int8 as ops
+from ascend_attn.sparse.block_mask import BlockMask
 
 
 class QuantizedKV:
@@ -73,6 +75,7 @@ def int8_attention(
     pv: PV = "int8",
     layout: Layout = "BHSD",
     return_lse: bool = False,
+    block_mask: BlockMask | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention with integer dots, for inference. It quantises float inputs, with D up to 256.
 
@@ -82,7 +85,8 @@ def int8_attention(
     check_tensors(3, q=q, k=k, v=v, attn_mask=attn_mask)
     options = geometry(causal, align, scale, window, layout)
     typed("return_lse", return_lse, bool)
-    result = ops.int8_attention(q, k, v, attn_mask, pv=typed("pv", pv, str), **options)
+    blocks = add_block_options(options, block_mask)
+    result = ops.int8_attention(q, k, v, attn_mask, *blocks, pv=typed("pv", pv, str), **options)
     return result if return_lse else result[0]
 
 

@@ -8,7 +8,8 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from ascend_attn.api.arguments import PV, Align, Layout, PFormat, Window
+from ascend_attn.api.arguments import PV, Align, Layout, PFormat, Precision, Window
+from ascend_attn.sparse.block_mask import BlockMask
 
 
 class _Geometry(TypedDict, total=False):
@@ -24,6 +25,7 @@ class _Exact(_Geometry, total=False):
     sinks: Tensor | None
     dropout_p: float
     p_format: PFormat | None
+    precision: Precision
 
 
 class _Sequences(TypedDict, total=False):
@@ -44,6 +46,7 @@ class _Requests(TypedDict, total=False):
 
 class FlashKeywords(_Exact, total=False):
     layout: Layout
+    block_mask: BlockMask | None
 
 
 class FlashVarlenKeywords(_Exact, _Sequences):
@@ -56,6 +59,7 @@ class PrequantizedKeywords(_Geometry, total=False):
 
 class Int8Keywords(PrequantizedKeywords, total=False):
     pv: PV
+    block_mask: BlockMask | None
 
 
 class Int8VarlenKeywords(_Geometry, _Sequences, total=False):

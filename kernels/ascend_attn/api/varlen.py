@@ -9,6 +9,7 @@ from ascend_attn.api.arguments import (
     PV,
     Align,
     PFormat,
+    Precision,
     Window,
     check_tensors,
     geometry,
@@ -78,6 +79,7 @@ def flash_attention_varlen(
     dropout_p: float = 0.0,
     p_format: PFormat | None = None,
     return_lse: bool = False,
+    precision: Precision = "exact",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attention` within each of several sequences that lie end to end.
 
@@ -106,7 +108,7 @@ def flash_attention_varlen(
     options = geometry(causal, align, scale, window, "BHSD")
     options.update(_hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k))
     typed("return_lse", return_lse, bool)
-    seed = add_weight_options(options, q, softcap, dropout_p, p_format)
+    seed = add_weight_options(options, q, softcap, dropout_p, p_format, precision)
     result = flash.flash_attention_varlen(
         q, k, v, *index.values(), *rest.values(), sinks, seed, **options
     )

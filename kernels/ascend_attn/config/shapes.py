@@ -26,7 +26,7 @@ class Config:
     block_n: int = 0
     """Columns a tile: keys, in attention. 0 where a kernel takes whole rows."""
     bypass: bool = False
-    """Whether tiles that no edge crosses skip the mask, by a branch, or add a tile of zeros."""
+    """Whether tiles that no edge crosses skip the mask. Otherwise they add a tile of zeros."""
     descriptors: bool = False
     """Whether tiles load through tensor descriptors, where the target has them."""
     options: tuple[tuple[str, Any], ...] = ()

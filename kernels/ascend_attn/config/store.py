@@ -42,6 +42,7 @@ _FLAGS = ("bypass", "descriptors")
 OPS_WITH_FLAGS = (
     "flash_attention",
     "flash_attention_dropout",
+    "flash_attention_sparse",
     "flash_backward_q",
     "flash_backward_kv",
     "int8_attention",

@@ -6,14 +6,13 @@ is deterministic. The price is that both kernels rebuild the weights.
 
 import triton.language as tl
 
-from ascend_attn.tiles.dot import dot
+from ascend_attn.tiles.dot import SIGN, accumulate, dot
 from ascend_attn.tiles.floats import NEG_INF
 from ascend_attn.tiles.gradients import (
     DELTA,
     SHARE,
     SHIFT,
     Stats,
-    accumulate,
     column_stats,
     rebuild_weights,
     row_stats,
@@ -62,7 +61,6 @@ def flash_backward_q(
     walk: Walk,
     scoring: Scoring,
     weighting: Weighting,
-    unity: tl.tensor,
     renormalise: tl.float32,
     REFINE: tl.constexpr,
 ) -> None:
@@ -103,7 +101,7 @@ def flash_backward_q(
             p_sum += tl.sum(p, 1)
             if REFINE:
                 ds_sum += tl.sum(ds, 1)
-            acc = accumulate(acc, through_cap(ds, capped, scoring.shaping), keys, unity)
+            acc = accumulate(acc, through_cap(ds, capped, scoring.shaping), keys)
 
         sink = 0.0
         if sinks_ptr is not None:
@@ -116,7 +114,7 @@ def flash_backward_q(
             store_lse(d_sinks_ptr, -sink * share * delta, walk, task)
         store_stats(stats, SHARE, share, walk, task)
         store_stats(stats, DELTA, delta, walk, task)
-        store_outer(dq, acc * (share * scale)[:, None], task)
+        store_outer(dq, acc * (share * (scale * SIGN))[:, None], task)
 
 
 @kernel
@@ -131,7 +129,6 @@ def flash_backward_kv(
     walk: Walk,
     scoring: Scoring,
     weighting: Weighting,
-    unity: tl.tensor,
 ) -> None:
     """A task is BLOCK_M keys of one K head. Its tiles have a row for each key."""
     scale, count = scoring.shaping.scale, count_tasks(walk.batch)
@@ -141,7 +138,7 @@ def flash_backward_kv(
         d_keys = tl.full([walk.BLOCK_M, k.COLS], 0.0, tl.float32)
         d_values = tl.full([walk.BLOCK_M, v.COLS], 0.0, tl.float32)
 
-        for index in range(walk.group * task.tiles):  # One loop lets loads run ahead across heads.
+        for index in range(task.tiles):  # One loop for all heads lets loads run ahead across them.
             tile: Tile = place_tile(walk, task, index)
             queries, d_result = load_inner(q, walk, task, tile), load_inner(d_out, walk, task, tile)
             products, dp = dot(keys, tl.trans(queries), None), dot(values, tl.trans(d_result), None)
@@ -157,10 +154,9 @@ def flash_backward_kv(
                 used, dp = p * keep, dp * (keep * weighting.gain)
             ds = p * (dp - column_stats(stats, DELTA, walk, task, tile))
             ds = through_cap(ds, capped, scoring.shaping)
-            d_values = accumulate(d_values, used, d_result, unity)
-            d_keys = accumulate(d_keys, ds, queries, unity)
+            d_values = accumulate(d_values, used, d_result)
+            d_keys = accumulate(d_keys, ds, queries)
 
-        if weighting.seed_ptr is not None:
-            d_values *= weighting.gain
-        store_outer(dk, d_keys * scale, task)
-        store_outer(dv, d_values, task)
+        gain = SIGN if weighting.seed_ptr is None else weighting.gain * SIGN
+        store_outer(dk, d_keys * (scale * SIGN), task)
+        store_outer(dv, d_values * gain, task)

@@ -7,15 +7,22 @@ from ascend_attn.tiles.memory import Rows
 from ascend_attn.tiles.records import kernel
 from ascend_attn.tiles.scoring import Scoring, score
 from ascend_attn.tiles.sequences import count_tasks
-from ascend_attn.tiles.softmax import Softmax, softmax_finish, softmax_start, softmax_step
+from ascend_attn.tiles.softmax import (
+    Softmax,
+    add_values,
+    softmax_finish,
+    softmax_start,
+    softmax_step,
+)
 from ascend_attn.tiles.walk import (
     Task,
     Tile,
     Walk,
+    count_phase,
     load_inner,
     load_outer,
+    phase_tile,
     pick_task,
-    place_tile,
     store_lse,
     store_outer,
 )
@@ -42,14 +49,15 @@ def flash_forward(
         state: Softmax = softmax_start(walk.BLOCK_M, scoring.shaping.scale)
         acc = tl.full([walk.BLOCK_M, v.COLS], 0.0, tl.float32)
 
-        for index in range(task.tiles):
-            tile: Tile = place_tile(walk, task, index)
-            keys = load_inner(k, walk, task, tile)
-            scores = score(dot(queries, tl.trans(keys), None), scoring, walk, task, tile)
-            weights, rescale, state = softmax_step(state, scores, scoring.exponent)
-            weights = round_and_drop(weights, weighting, walk, task, tile)
-            values = load_inner(v, walk, task, tile)
-            acc = dot(weights.to(values.dtype), values, acc * rescale[:, None])
+        for PHASE in tl.static_range(walk.PHASES):
+            for index in range(count_phase(walk, task, PHASE)):
+                tile: Tile = phase_tile(walk, task, PHASE, index)
+                keys = load_inner(k, walk, task, tile)
+                scores = score(dot(queries, tl.trans(keys), None), scoring, walk, task, tile, PHASE)
+                weights, rescale, state = softmax_step(state, scores, scoring.exponent)
+                weights = round_and_drop(weights, weighting, walk, task, tile)
+                values = load_inner(v, walk, task, tile)
+                acc = add_values(acc, rescale, weights, values, scoring.exponent)
 
         if weighting.seed_ptr is not None:
             acc *= weighting.gain

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from ascend_attn.tiles.blocks import kept_between
 from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.gradients import DELTA, SHARE, SHIFT, Stats, rebuild_weights, row_stats
 from ascend_attn.tiles.memory import Rows, store_per_row, store_tile
@@ -58,6 +59,9 @@ def flash_backward_mask(
             h, slots, steps = _next_axis(slots, steps, walk.batch.heads, sums.h)
             task: Task = make_task(walk, slots + steps, h, q_block * M)
             tile: Tile = tile_at(walk, task, h, k_block * N)
+            if walk.blocks.lists_ptr is not None:
+                block = tile.col // walk.blocks.WIDTH
+                tile.count *= kept_between(walk.blocks, task.b, h, task.row, block, block + 1)[1]
 
             queries, keys = load_outer(q, walk, task), load_inner(k, walk, task, tile)
             d_result, values = load_outer(d_out, walk, task), load_inner(v, walk, task, tile)

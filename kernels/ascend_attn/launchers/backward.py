@@ -14,7 +14,8 @@ from ascend_attn.devices import Device
 from ascend_attn.kernels.backward import flash_backward_kv, flash_backward_q
 from ascend_attn.kernels.mask_gradient import Sums, flash_backward_mask
 from ascend_attn.launchers import masks, records
-from ascend_attn.launchers.inputs import Run, shapes_of, with_rows_dense, with_seen_keys
+from ascend_attn.launchers.blocks import block_pointers, within_blocks
+from ascend_attn.launchers.inputs import Run, pad_tokens, shapes_of, with_rows_dense, with_seen_keys
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.sequences import Pass, bind_tables, passes
 from ascend_attn.launchers.streams import Streams
@@ -62,7 +63,10 @@ class _Backward:
             return tunable.shape(x.q.dtype, problem.keys.widest, kind, length)
 
         def tuned(tunable: Tunable, bind: Callable[..., Any]) -> list[Tuned[None]]:
-            every = passes(device.lowering, tunable, problem, by_keys=tunable is BACKWARD_KV)
+            by_keys = tunable is BACKWARD_KV
+            every = passes(device.lowering, tunable, problem, by_keys)
+            if problem.mask_blocks is not None and every[0].most % problem.block_size[not by_keys]:
+                every = [every[0]._replace(least=0, typical=0)]  # The last tile is not whole.
             return [
                 Tuned(device, shape(tunable, n.typical), functools.partial(bind, n)) for n in every
             ]
@@ -76,17 +80,18 @@ class _Backward:
         """The records of all three kernels. `loads` names the tensors that are streamed."""
         lowering, problem, like = self._device.lowering, self._problem, self._like
         tensors = {"q": like.q, "k": like.k, "v": like.v, "d_out": like.d_out, **more}
-        by_keys = "k" not in loads
+        by_keys, grain = "k" not in loads, 1 if "whole" in loads.values() else config.block_n
         return {
             **rows_records(lowering, problem.layout, loads, **tensors),
             "stats": self._stats,
-            "walk": records.walk(problem, config, "whole" in loads.values(), by_keys),
+            "walk": records.walk(problem, config, grain, by_keys),
             "scoring": records.scoring(lowering, problem, like, config, by_keys),
             "weighting": records.weighting(problem),
         }
 
     def _bind_q(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
+        config = within_blocks(problem, config)
         (load, options), dq = self._keys.load(config, lengths), Gradients.empty(like).q
         # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
         float_mask = like.attn_mask is not None and like.attn_mask.is_floating_point()
@@ -98,7 +103,6 @@ class _Backward:
             options,
             **self._shared(config, {"k": load, "v": load}, out=like.out, dq=dq),
             refined=self._stats,
-            unity=1.0 if device.lowering.on_cube else None,
             renormalise=float(refine or problem.options.all_keys),
             REFINE=refine,
         )
@@ -117,13 +121,13 @@ class _Backward:
 
     def _bind_kv(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem = self._device, self._problem
+        config = within_blocks(problem, config, by_keys=True)
         (load, options), like = self._queries.load(config, lengths), Gradients.empty(self._like)
         launch = device.bind(
             flash_backward_kv,
             "cube",
             options,
             **self._shared(config, {"q": load, "d_out": load}, dk=like.k, dv=like.v),
-            unity=1.0 if device.lowering.on_cube else None,
         )
         tables = bind_tables(device, problem, config.block_m, lengths, by_keys=True)
 
@@ -138,6 +142,7 @@ class _Backward:
         """The kernel's result broadcasts like the mask, or is per head if the mask is a vector."""
         device, problem, mask = self._device, self._problem, self._like.attn_mask
         assert mask is not None
+        config = within_blocks(problem, config)
         batch, heads, len_q, len_k = problem.scores_shape
         form, result, dtype = "dense", (*[1] * (4 - mask.dim()), *mask.shape), mask.dtype
         if result[2] == 1:
@@ -165,6 +170,7 @@ class _Backward:
                 d_mask=d_mask,
                 stats=stats,
                 **biases,
+                **block_pointers(problem, x),
             )
             return d_mask.sum_to_size(mask.shape).to(mask.dtype)
 
@@ -204,8 +210,8 @@ def _without_scores(problem: Problem, x: Inputs) -> Gradients:
 def _for_all_keys(problem: Problem, seen: Problem, x: Inputs, grads: Gradients) -> Gradients:
     """The gradients of the seen keys, with zeros for the hidden ones."""
     ends = seen.hidden, problem.keys.length - seen.hidden - seen.keys.length
-    padding = (0, 0) * (3 - problem.layout.index("S")) + ends
-    grads = grads._replace(k=F.pad(grads.k, padding), v=F.pad(grads.v, padding))
+    k, v = (pad_tokens(t, problem.layout, *ends) for t in (grads.k, grads.v))
+    grads = grads._replace(k=k, v=v)
     if problem.options.mask_gradient and grads.attn_mask.shape != x.attn_mask.shape:  # type: ignore[union-attr]
         grads = grads._replace(attn_mask=F.pad(grads.attn_mask, ends))
     return grads

@@ -9,14 +9,17 @@ from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device
 from ascend_attn.kernels.flash import flash_forward
 from ascend_attn.launchers import masks, records
+from ascend_attn.launchers.blocks import within_blocks
 from ascend_attn.launchers.inputs import (
     Run,
     shapes_of,
     with_rows_dense,
     with_seen_keys,
+    with_whole_blocks,
     without_keys,
 )
 from ascend_attn.launchers.plan import Tuned
+from ascend_attn.launchers.redo import Launch, has_light_scores, with_redo
 from ascend_attn.launchers.sequences import Pass, bind_tables, passes
 from ascend_attn.launchers.streams import Streams
 from ascend_attn.launchers.strides import per_head, rows_records
@@ -29,6 +32,13 @@ from ascend_attn.tiles.softmax import Exponent
 FLASH = Tunable(
     "flash_attention", block_m=(16, 32, 64, 128, 256), block_n=(16, 32, 64, 128, 256, 512)
 )
+SPARSE = Tunable(
+    "flash_attention_sparse",
+    block_m=FLASH.block_m,
+    block_n=FLASH.block_n,
+    masks=("none", "causal", "dense"),
+    lengths=(("any", 0),),
+)
 # For dropout and `p_format`, whose work on the weights needs smaller tiles.
 DROPOUT = Tunable(
     "flash_attention_dropout",
@@ -38,6 +48,7 @@ DROPOUT = Tunable(
     masks=("dense",),
     lengths=(("short", 0), ("long", 128)),
 )
+_FEWEST_FAST_KEYS = 1024
 
 
 class _Flash:
@@ -49,6 +60,10 @@ class _Flash:
         tunable, kind = FLASH, masks.mask_kind(problem, x.attn_mask, x.alibi_slopes is not None)
         if x.seed is not None or problem.options.p_format is not None:
             tunable, kind = DROPOUT, "dense"
+        elif problem.mask_blocks is not None:
+            tunable, kind = SPARSE, kind if kind in SPARSE.masks else "dense"
+        wants_speed = problem.options.precision == "fast" and x.q.dtype != torch.float32
+        self._fast = wants_speed and has_light_scores(problem, x)
         self._passes = []
         for lengths in passes(device.lowering, tunable, problem):
             shape = tunable.shape(x.q.dtype, problem.keys.widest, kind, lengths.typical)
@@ -71,25 +86,43 @@ class _Flash:
 
     def _bind(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
+        config, lowering = within_blocks(problem, config), device.lowering
         load, options = self._streams.load(config, lengths)
         out, _ = problem.empty_outputs(like.q)
         loads = {"k": load, "v": load}
-        launch = device.bind(
-            flash_forward,
-            "cube",
-            options,
-            **rows_records(
-                device.lowering, problem.layout, loads, q=like.q, k=like.k, v=like.v, out=out
-            ),
-            walk=records.walk(problem, config, from_end=load == "whole"),
-            scoring=self._scoring(config),
-            weighting=records.weighting(problem),
-        )
+        rows = rows_records(lowering, problem.layout, loads, q=like.q, k=like.k, v=like.v, out=out)
+        walk = records.walk(problem, config, 1 if load == "whole" else config.block_n)
+
+        def bind(scoring: Scoring) -> Launch:
+            shared = records.in_phases(lowering, problem, walk, scoring)
+            weighting = records.weighting(problem)
+            return device.bind(
+                flash_forward, "cube", options, **rows, **shared, weighting=weighting
+            )
+
+        scoring = self._scoring(config)
+        launch = bind(scoring)
+        is_fast = self._fast and lengths.typical >= _FEWEST_FAST_KEYS
+        if is_fast:
+            exponent = scoring.exponent._replace(SHIFT="none")
+            # A product that overflows fp16 downwards has no weight at such a scale.
+            half = lowering.on_cube and problem.scale >= 0.01
+            quick = bind(scoring._replace(exponent=exponent, HALF=half))
+            launch = with_redo(device, problem, config, quick, launch)
         tables = bind_tables(device, problem, config.block_m, lengths)
 
         def run(x: Inputs, result: Result) -> None:
             k, v = self._streams.pointers(load, config, x.k, x.v)
+            first = {}
+            if is_fast and x.v.dtype == torch.float16:  # The weights are bf16, and V has to match.
+                wide = torch.empty_strided(
+                    x.v.shape, x.v.stride(), dtype=torch.bfloat16, device=x.v.device
+                )
+                first = {
+                    "first": {"v": self._streams.pointers(load, config, x.k, wide.copy_(x.v))[1]}
+                }
             launch(
+                **first,
                 q=x.q,
                 k=k,
                 v=v,
@@ -116,6 +149,7 @@ def plan_flash(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
     def plan(seen: Problem, x: Inputs) -> Run[Result]:
         if 0 in seen.scores_shape:
             return lambda x: without_keys(seen.empty_outputs(x.q), x.sinks)
-        return with_rows_dense(x, functools.partial(_Flash, device, seen))
+        dense = functools.partial(with_rows_dense, plan=functools.partial(_Flash, device, seen))
+        return with_whole_blocks(seen, x, dense) if device.lowering.on_cube else dense(x)
 
     return with_seen_keys(problem, x, plan)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_attn.launchers.strides import with_dense_rows, without_data
@@ -27,23 +28,47 @@ def shapes_of(x: Inputs) -> Inputs:
     return Inputs._make(without_data(t) if isinstance(t, Tensor) else None for t in x)
 
 
+def pad_tokens(x: Tensor, layout: str, before: int, after: int) -> Tensor:
+    return F.pad(x, (0, 0) * (3 - layout.index("S")) + (before, after))
+
+
 def with_seen_keys(
     problem: Problem, x: Inputs, plan: Callable[[Problem, Inputs], Run[T]]
 ) -> Run[T]:
     """`plan` for the keys that some query can see. Then the others change nothing, even if NaN."""
-    seen = problem.without_hidden_keys()
-    if seen is problem:
+    seen, first = problem.without_hidden_keys(), problem.bounds[0]
+    # With a block mask, the keys start at a block. Zeros replace the hidden ones that follow.
+    zeros = 0 if first is None or problem.packed else max(first - seen.hidden, 0)
+    zeros, axis = min(zeros, seen.keys.length), problem.layout.find("S")
+    if seen is problem and not zeros:
         return plan(problem, x)
-    span, axis = (seen.hidden, seen.keys.length), problem.layout.index("S")
+
+    def cut(keys: Tensor) -> Tensor:
+        keys = keys.narrow(axis, seen.hidden + zeros, seen.keys.length - zeros)
+        return pad_tokens(keys, problem.layout, zeros, 0) if zeros else keys
 
     def narrowed(x: Inputs) -> Inputs:
         mask = x.attn_mask
         if mask is not None and mask.dim() and mask.shape[-1] != 1:
-            mask = mask.narrow(-1, *span)
-        return x._replace(k=x.k.narrow(axis, *span), v=x.v.narrow(axis, *span), attn_mask=mask)
+            mask = mask.narrow(-1, seen.hidden, seen.keys.length)
+        return x._replace(k=cut(x.k), v=cut(x.v), attn_mask=mask)
 
     run = plan(seen, narrowed(x))
     return lambda x: run(narrowed(x))
+
+
+def with_whole_blocks(problem: Problem, x: Inputs, plan: Callable[[Inputs], Run[T]]) -> Run[T]:
+    """`plan` for copies of K and V in which zeros fill the last block of a block mask."""
+    missing = -problem.keys.length % problem.options.block_k
+    if problem.mask_blocks is None or not missing:
+        return plan(x)
+
+    def padded(x: Inputs) -> Inputs:
+        k, v = (pad_tokens(t, problem.layout, 0, missing) for t in (x.k, x.v))
+        return x._replace(k=k, v=v)
+
+    run = plan(padded(x))
+    return lambda x: run(padded(x))
 
 
 def with_rows_dense(x: Inputs, plan: Callable[[Inputs], Run[T]]) -> Run[T]:

@@ -1,7 +1,9 @@
 """Launching int8 attention."""
 
+import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +13,11 @@ from ascend_attn.devices import Device
 from ascend_attn.devices.descriptors import describe_blocks
 from ascend_attn.kernels.int8 import int8_forward
 from ascend_attn.launchers import masks, records
+from ascend_attn.launchers.blocks import within_blocks
 from ascend_attn.launchers.inputs import Run, shapes_of, with_seen_keys, without_keys
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.quantize import KeysQuantizer, QueriesQuantizer, buffer_records
+from ascend_attn.launchers.redo import Launch, has_light_scores, with_redo
 from ascend_attn.launchers.sequences import Pass, bind_tables
 from ascend_attn.launchers.strides import rows_records
 from ascend_attn.problems.attention import Problem
@@ -27,7 +31,7 @@ INT8 = {
     pv: Tunable(
         name,
         block_m=(16, 32, 64, 128, 256),
-        block_n=(KEY_TILE,),
+        block_n=(KEY_TILE, 2 * KEY_TILE),
         head_dims=HEAD_DIMS,
         masks=tuple(kind for kind in MASKS if kind != "bias"),
     )
@@ -46,48 +50,73 @@ class _Int8:
         typical = keys.length if longest is None else longest
         tunable = INT8[problem.options.pv]
         shape = tunable.shape(keys.dtype, keys.widest, max(kinds, key=MASKS.index), typical)
+        wide_weights = problem.options.pv == "int8" or keys.dtype != torch.float16
+        self._quick = shape.length == "long" and wide_weights and has_light_scores(problem, x)
         self._run = Tuned(device, shape, self._bind)
+
+    def _fitted(self, config: Config) -> Config:
+        """A tile is one stored tile of keys, or two where they surely lie inside the head."""
+        problem, config = self._problem, within_blocks(self._problem, config)
+        in_pairs = self._quick and self._device.lowering.on_cube and not problem.packed
+        in_pairs &= problem.mask_blocks is None and self._like.attn_mask is None
+        width = max(config.block_n, KEY_TILE) if in_pairs else KEY_TILE
+        return dataclasses.replace(config, block_n=width)
 
     def _bind(self, config: Config) -> Callable[..., None]:
         device, problem, lowering = self._device, self._problem, self._device.lowering
+        config = self._fitted(config)
         load = "descriptor" if config.descriptors and lowering.descriptors else "whole"
         k, v = buffer_records(lowering, problem.keys, problem.options.pv, load)
         # Whole blocks for this kernel and for the quantiser, whose blocks divide a key tile.
         q = Int8Queries(TILE=max(config.block_m, KEY_TILE))
         out = rows_records(lowering, problem.layout, {}, out=problem.empty_outputs(self._like.q)[0])
         scales = lowering.scales_in_exponent and not records.has_bias(problem, self._like)
-        scoring = records.scoring(lowering, problem, self._like, config)
-        launch = device.bind(
-            int8_forward,
-            "cube",
-            dict(config.options),
-            q=q,
-            k=k,
-            v=v,
-            out=out["out"]._replace(COLS=v.COLS),
-            walk=records.walk(problem, config, from_end=False),
-            scoring=scoring._replace(exponent=Exponent(SCALES=scales)),
-            convert=Conversions(lowering.to_float, lowering.to_int),
-        )
+
+        def bind(config: Config, exponent: Exponent) -> Launch:
+            walk = records.walk(problem, config, KEY_TILE)
+            scoring = records.scoring(lowering, problem, self._like, config)
+            return device.bind(
+                int8_forward,
+                "cube",
+                dict(config.options),
+                q=q,
+                k=k,
+                v=v,
+                out=out["out"]._replace(COLS=v.COLS),
+                **records.in_phases(lowering, problem, walk, scoring._replace(exponent=exponent)),
+                convert=Conversions(lowering.to_float, lowering.to_int),
+            )
+
+        exponent = Exponent(SCALES=scales)
+        plain = config
+        if self._quick:
+            # The second launch seldom has work, so it takes the form that fits most easily.
+            plain = dataclasses.replace(config, block_n=KEY_TILE, bypass=not lowering.on_cube)
+            quick = bind(config, exponent._replace(SHIFT="none"))
+            launch = with_redo(device, problem, config, quick, bind(plain, exponent))
+        else:
+            launch = bind(config, exponent)
         quantize_q = self._queries.tuned(q)
         tables = bind_tables(device, problem, config.block_m, Pass(1, problem.keys.length, 0))
         v_block = (v.COLS, KEY_TILE) if v.TRANSPOSED else (KEY_TILE, v.COLS)
 
         def run(x: Inputs, kv: Quantized, result: Result) -> None:
-            stored = {"k": kv.k, "v": kv.v, "k_scale": kv.k_scale}
+            stored: dict[str, Any] = {"k": kv.k, "v": kv.v, "k_scale": kv.k_scale}
             if load == "descriptor":
                 stored["k"] = describe_blocks(kv.k, KEY_TILE, k.COLS)
                 stored["v"] = describe_blocks(kv.v, *v_block)
             if problem.options.pv == "int8":
                 stored |= {"v_scale": kv.v_scale, "v_sums": kv.v_sums}
                 stored |= {"v_size": kv.v_size, "v_mean": kv.v_mean}
+            if plain.block_n != config.block_n:
+                stored["first"] = masks.bias_pointers(device, problem, x, config)
             launch(
                 **quantize_q(x, kv.k_mean),
                 **stored,
                 k_bias=kv.key_bias if self._key_bias else None,
                 out=result[0],
                 lse=result[1],
-                **masks.bias_pointers(device, problem, x, config),
+                **masks.bias_pointers(device, problem, x, plain),
                 **tables(x),
             )
 

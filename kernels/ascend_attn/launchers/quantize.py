@@ -183,7 +183,8 @@ class QueriesQuantizer:
             ROWS=config.block_m,
             TO_INT=device.lowering.to_int,
         )
-        tables = bind_tables(device, problem, config.block_m, Pass(1, problem.keys.length, 0))
+        every_row, lengths = problem._replace(mask_blocks=None), Pass(1, problem.keys.length, 0)
+        tables = bind_tables(device, every_row, config.block_m, lengths)
 
         def run(x: Inputs, k_mean: Tensor) -> dict[str, Tensor]:
             q = k_mean.new_empty((rows, like.shape[-1]), dtype=torch.int8)

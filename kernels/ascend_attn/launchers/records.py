@@ -1,6 +1,7 @@
 """The records that the attention kernels take, built from a checked problem."""
 
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ascend_attn.config.shapes import Config
 from ascend_attn.devices import Lowering
 from ascend_attn.launchers import masks
+from ascend_attn.launchers.blocks import blocks_record
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.options import Inputs
 from ascend_attn.tiles.edges import Edges
@@ -25,7 +27,8 @@ def query_batch(problem: Problem, block: int) -> Batch:
     return Batch(tasks, problem.heads, problem.len_q)
 
 
-def walk(problem: Problem, config: Config, from_end: bool, by_keys: bool = False) -> Walk:
+def walk(problem: Problem, config: Config, grain: int, by_keys: bool = False) -> Walk:
+    """`grain` is the step at which the kernel's loads can start."""
     keys, (first, last), position = problem.keys, problem.bounds, problem.position
     batch, cols = query_batch(problem, config.block_m), keys.length
     if by_keys:  # Key j is seen by the queries from j - last to j - first.
@@ -34,8 +37,12 @@ def walk(problem: Problem, config: Config, from_end: bool, by_keys: bool = False
         first, last = (None if bound is None else -bound for bound in (last, first))
     tile = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n}
     group = problem.heads // keys.heads
+    blocks = blocks_record(problem, by_keys)
+    if problem.mask_blocks is not None:
+        parts = blocks.rows * blocks.HEIGHT // config.block_m
+        batch, grain = batch._replace(tasks=keys.batch * batch.heads * parts), config.block_n
     return Walk(
-        batch, group, cols, position, first, last, **tile, FROM_END=from_end, BY_KEYS=by_keys
+        batch, blocks, group, cols, position, first, last, **tile, GRAIN=grain, BY_KEYS=by_keys
     )
 
 
@@ -64,6 +71,15 @@ def scoring(
         Edges("crossed" if config.bypass else "all"),
         Exponent(SCALES=scales),
     )
+
+
+def in_phases(lowering: Lowering, problem: Problem, walk: Walk, scoring: Scoring) -> dict[str, Any]:
+    """A forward kernel's two records. A branch stops Ascend's pipelining, but two loops do not."""
+    if lowering.on_cube and scoring.edges.WHEN == "crossed":
+        is_narrow = problem.mask_blocks is not None and walk.blocks.WIDTH < walk.BLOCK_N
+        walk = walk._replace(PHASES=1 if is_narrow else 2)
+        scoring = scoring._replace(edges=Edges("all"))
+    return {"walk": walk, "scoring": scoring}
 
 
 def weighting(problem: Problem) -> Weighting:

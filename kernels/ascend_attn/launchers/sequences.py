@@ -9,13 +9,14 @@ from torch import Tensor
 from ascend_attn.config.shapes import Tunable
 from ascend_attn.devices import Device, Lowering
 from ascend_attn.kernels.sequences import Listing, Side, list_blocks
+from ascend_attn.launchers.blocks import block_pointers
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.checks import MOST_TOKENS
 from ascend_attn.problems.options import Inputs
 from ascend_attn.tiles.sequences import SPAN
 
 Tables = Callable[[Inputs], dict[str, Tensor]]
-"""Gives the pointers of a `tiles.sequences.Batch` for a call."""
+"""Gives the pointers of a `tiles.walk.Walk` for a call."""
 _UNBOUNDED = 4 * MOST_TOKENS
 
 
@@ -57,7 +58,7 @@ def bind_tables(
     device: Device, problem: Problem, block: int, lengths: Pass, by_keys: bool = False
 ) -> Tables:
     if not problem.packed:
-        return lambda x: {}
+        return lambda x: block_pointers(problem, x, by_keys)
     sequences, (first, last) = problem.keys.batch, problem.bounds
     capacity = problem.blocks(problem.keys.length if by_keys else problem.len_q, block)
     listing = Listing(

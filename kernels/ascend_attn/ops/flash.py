@@ -19,7 +19,9 @@ SEQUENCES = (
 )
 LONGEST = ("max_seqlen_q", "max_seqlen_k")
 _EXTRAS = "Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? seed=None"
-_DENSE = f"{QKV}, Tensor? attn_mask=None, {_EXTRAS}"
+BLOCKS = "Tensor? block_lists=None, Tensor? block_order=None"
+SIDES = ("block_q", "block_k")
+_DENSE = f"{QKV}, Tensor? attn_mask=None, {_EXTRAS}, {BLOCKS}"
 _PACKED = f"{QKV}, {SEQUENCES}, {_EXTRAS}"
 _DENSE_OPTIONS = (*GEOMETRY, "layout", "softcap", "dropout_p")
 _PACKED_OPTIONS = (*LONGEST, *GEOMETRY, "softcap", "dropout_p")
@@ -68,8 +70,9 @@ def _register_gradients(op: Any, backward_op: Any, results: tuple[str, ...]) -> 
         options = dict(ctx.options, all_keys=True)
         if d_out is None:
             d_out = torch.zeros_like(out)
-        if options.pop("p_format") is not None:
-            what = f"{op.name()} with p_format"
+        is_fast = options.pop("precision") == "fast"
+        if options.pop("p_format") is not None or is_fast:
+            what = f"{op.name()} with " + ('precision="fast"' if is_fast else "p_format")
             return tuple(
                 _refused(d_out, x, what) if needed else None
                 for x, needed in zip(inputs, wanted.values(), strict=False)
@@ -90,7 +93,7 @@ def _register_gradients(op: Any, backward_op: Any, results: tuple[str, ...]) -> 
 flash_attention = define_attention(
     "flash_attention",
     _DENSE,
-    (*_DENSE_OPTIONS, "p_format"),
+    (*_DENSE_OPTIONS, "p_format", "precision", *SIDES),
     check_flash,
     plan_flash,
     autocast=3,
@@ -99,7 +102,7 @@ flash_attention = define_attention(
 flash_attention_varlen = define_attention(
     "flash_attention_varlen",
     _PACKED,
-    (*_PACKED_OPTIONS, "p_format"),
+    (*_PACKED_OPTIONS, "p_format", "precision"),
     check_flash,
     plan_flash,
     autocast=3,
@@ -107,7 +110,7 @@ flash_attention_varlen = define_attention(
 _DENSE_GRADIENTS = ("q", "k", "v", "attn_mask", "sinks")
 _PACKED_GRADIENTS = ("q", "k", "v", "sinks")
 flash_attention_backward = _define_backward(
-    "flash_attention_backward", _DENSE, (*_DENSE_OPTIONS, "mask_gradient"), _DENSE_GRADIENTS
+    "flash_attention_backward", _DENSE, (*_DENSE_OPTIONS, "mask_gradient", *SIDES), _DENSE_GRADIENTS
 )
 flash_attention_varlen_backward = _define_backward(
     "flash_attention_varlen_backward", _PACKED, _PACKED_OPTIONS, _PACKED_GRADIENTS

@@ -5,14 +5,14 @@ from typing import Any
 from ascend_attn.launchers.int8 import plan_int8, plan_prequantized
 from ascend_attn.launchers.quantize import plan_quantize
 from ascend_attn.ops.attention import GEOMETRY, define_attention
-from ascend_attn.ops.flash import LONGEST, QKV, SEQUENCES
+from ascend_attn.ops.flash import BLOCKS, LONGEST, QKV, SEQUENCES, SIDES
 from ascend_attn.ops.registry import refuse_gradients
 from ascend_attn.problems.int8 import check_int8, check_prequantized, check_quantize
 
 int8_attention = define_attention(
     "int8_attention",
-    f"{QKV}, Tensor? attn_mask=None",
-    (*GEOMETRY, "layout", "pv"),
+    f"{QKV}, Tensor? attn_mask=None, {BLOCKS}",
+    (*GEOMETRY, "layout", "pv", *SIDES),
     check_int8,
     plan_int8,
     autocast=3,

@@ -19,6 +19,8 @@ from ascend_attn.problems.checks import (
 )
 from ascend_attn.problems.options import Inputs, Options, Result
 
+BLOCK_SIDES = (64, 128, 256, 512)
+
 
 def bhsd(sizes: Any, layout: str) -> tuple[Any, ...]:
     """A shape or strides in `layout`, reordered to batch, head, sequence, channel; or back."""
@@ -83,6 +85,12 @@ class Problem(NamedTuple):
     options: Options
     hidden: int = 0
     """How many keys were left out at the start, because no query sees them."""
+    mask_blocks: tuple[int, int, int, int] | None = None
+    """The shape of the block mask, if there is one."""
+
+    @property
+    def block_size(self) -> tuple[int, int]:
+        return self.options.block_q, self.options.block_k
 
     @property
     def packed(self) -> bool:
@@ -123,6 +131,8 @@ class Problem(NamedTuple):
         (first, last), length = self.bounds, self.keys.length
         start = 0 if first is None else min(max(first, 0), length)
         end = length if last is None else min(max(self.len_q + last, start), length)
+        if self.mask_blocks is not None:
+            start -= start % self.options.block_k
         if self.packed or end - start == length:
             return self
         keys = self.keys._replace(length=end - start)
@@ -210,12 +220,38 @@ def _check_packed(x: Inputs, options: Options, largest_dim: int) -> Problem:
     return problem._replace(keys=keys._replace(batch=count), layout="THD", position=options.offset)
 
 
+def _check_blocks(
+    problem: Problem, lists: torch.Tensor | None, order: torch.Tensor | None
+) -> tuple[int, int, int, int]:
+    """The shape of the block mask that these tables were made from."""
+    check_choice("block_q", problem.options.block_q, *BLOCK_SIDES)
+    check_choice("block_k", problem.options.block_k, *BLOCK_SIDES)
+    if lists is None or order is None or lists.dim() != 4 or lists.shape[3] % 2 == 0:
+        raise ValueError("block_lists and block_order must both come from one BlockMask")
+    for table in (lists, order):
+        check_like("block_mask", table, problem.keys.device, torch.int32)
+    (batch, heads, len_q, len_k), (height, width) = problem.scores_shape, problem.block_size
+    shape = lists.shape[0], lists.shape[1], lists.shape[2], lists.shape[3] // 2
+    needed = (len_q + height - 1) // height, (len_k + width - 1) // width
+    if shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2:] != needed:
+        raise ValueError(
+            f"block_mask has {shape} blocks of {height}x{width}; this call, with {len_q} queries "
+            f"and {len_k} keys, needs ({batch} or 1, {heads} or 1, {needed[0]}, {needed[1]})"
+        )
+    if tuple(order.shape) != (1 + shape[0] * shape[1] * shape[2],):
+        raise ValueError("block_lists and block_order must both come from one BlockMask")
+    return shape
+
+
 def check_attention(x: Inputs, options: Options, largest_dim: int) -> Problem:
     """Of a dense batch, or of packed sequences."""
     if x.cu_seqlens_q is not None:
         return _check_packed(x, options, largest_dim)
     keys = check_keys(x.k, x.v, options.layout, largest_dim)
-    return check_problem(x.q, keys, x.attn_mask, options)
+    problem = check_problem(x.q, keys, x.attn_mask, options)
+    if x.block_lists is None and x.block_order is None:
+        return problem
+    return problem._replace(mask_blocks=_check_blocks(problem, x.block_lists, x.block_order))
 
 
 def check_score_options(

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from ascend_attn.problems.attention import Problem, check_attention, check_score_options
-from ascend_attn.problems.checks import LARGEST_DIM, check_like, check_p_format, check_shape
+from ascend_attn.problems.checks import (
+    LARGEST_DIM,
+    check_choice,
+    check_like,
+    check_p_format,
+    check_shape,
+)
 from ascend_attn.problems.options import Inputs, Options
 
 SEED_WORDS = 4
@@ -31,6 +37,9 @@ def check_flash(x: Inputs, options: Options) -> Problem:
     check_score_options(problem, x.alibi_slopes, x.sinks)
     _check_dropout(options.dropout_p, x.seed, problem.keys.device)
     check_p_format(options.p_format)
+    check_choice("precision", options.precision, "exact", "fast")
+    if options.precision == "fast" and (options.dropout_p or options.p_format is not None):
+        raise ValueError('precision is "fast"; that goes with neither dropout_p nor p_format')
     return problem
 
 

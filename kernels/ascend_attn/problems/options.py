@@ -25,6 +25,10 @@ class Options(NamedTuple):
     p_format: str | None = None
     pv: str = "int8"
     num_splits: int | None = None
+    precision: str = "exact"
+    block_q: int = 128
+    block_k: int = 128
+    """The sides of a block mask's blocks."""
     mask_gradient: bool = False
     all_keys: bool = False
     """Whether a backward pass has every key of its LSE. A step of ring attention has only some."""
@@ -40,6 +44,8 @@ class Inputs(NamedTuple):
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
     seed: Tensor | None = None
+    block_lists: Tensor | None = None
+    block_order: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     seqused_q: Tensor | None = None

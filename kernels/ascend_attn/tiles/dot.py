@@ -6,6 +6,10 @@ from ascend_attn.tiles.nvidia import dot_in_runs
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
+# Huawei's compiler keeps a running sum of dots in L0C, which overflows. It leaves a running
+# difference to the vector cores.
+SIGN = tl.constexpr(-1.0 if FOR_ASCEND else 1.0)
+
 
 @helper
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
@@ -16,4 +20,14 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
         acc = tl.dot(a, b, input_precision="ieee")
     else:
         acc = tl.dot(a, b, acc, input_precision="ieee")
+    return acc
+
+
+@helper
+def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`acc + SIGN * a @ b`, with `a` narrowed to the dtype of `b`."""
+    if FOR_ASCEND:
+        acc -= dot(a.to(b.dtype), b, None)
+    else:
+        acc = dot(a.to(b.dtype), b, acc)
     return acc

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.floats import LOG2E, NEG_INF, exp
 from ascend_attn.tiles.memory import store_per_row
 from ascend_attn.tiles.records import helper
@@ -89,17 +88,3 @@ def through_cap(gradient: tl.tensor, capped: tl.tensor, shaping: Shaping) -> tl.
         tanh = capped * (1.0 / shaping.softcap)
         gradient *= 1.0 - tanh * tanh
     return gradient
-
-
-@helper
-def accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, unity: tl.tensor) -> tl.tensor:
-    """`acc + a @ b`, with `a` narrowed to the dtype of `b`.
-
-    Huawei's compiler keeps a plain running sum of dots in L0C, which overflows. So on Ascend,
-    `unity` is a factor that is 1 only at run time. It moves the sum to the vector cores.
-    """
-    if unity is None:
-        acc = dot(a.to(b.dtype), b, acc)
-    else:
-        acc += dot(a.to(b.dtype), b, None) * unity
-    return acc

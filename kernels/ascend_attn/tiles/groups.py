@@ -85,8 +85,9 @@ def _split_tiles(
     if first is not None and paging.lengths_ptr is None:  # Tiles start at the window's first key.
         hidden = clamp(position + first, 0, keys)
         position, keys = position - hidden, keys - hidden
+    N: tl.constexpr = grouping.BLOCK_N
     origin, tiles, end = visible_tiles(
-        position, height, tl.maximum(keys, 1), first, grouping.right, grouping.BLOCK_N, False
+        position, height, tl.maximum(keys, 1), first, grouping.right, N, N
     )
     origin, end = origin + hidden, end + hidden
     each, spare = tiles // grouping.splits, tiles % grouping.splits

@@ -130,11 +130,16 @@ def load_per_column(ptr: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.
 
 @helper
 def load_block(
-    ptr: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, LOAD: tl.constexpr
+    ptr: tl.tensor,
+    index: tl.tensor,
+    STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    LOAD: tl.constexpr,
 ) -> tl.tensor:
-    """Block number `index` of a dense buffer. LOAD is "whole" or "descriptor"."""
+    """ROWS rows of a dense buffer, from row `index * STEP` on. LOAD is "whole" or "descriptor"."""
     if LOAD == "descriptor":
-        block = ptr.load([index * ROWS, 0])
+        block = ptr.load([index * STEP, 0])
     else:
-        block = tl.load(block_at(ptr, index, ROWS, COLS))
+        block = tl.load(block_at(ptr + tl.cast(index, tl.int64) * (STEP * COLS), 0, ROWS, COLS))
     return block

@@ -22,6 +22,15 @@ def deal_task(slot: tl.tensor, tasks: tl.tensor) -> tl.tensor:
 
 
 @helper
+def deal_sorted(slot: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    """The task behind `slot`, for tasks that are sorted by cost. Odd rounds go backwards."""
+    cores = tl.num_programs(0)
+    core = slot % cores
+    taking = tl.minimum(tasks - (slot - core), cores)
+    return slot + slot // cores % 2 * (taking - 1 - 2 * core)
+
+
+@helper
 def fold_task(task: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A task's (head, block). Blocks go last, first, last but one, second, ..."""
     head = task // blocks
@@ -40,12 +49,12 @@ def visible_tiles(
     first: tl.tensor,
     last: tl.tensor,
     BLOCK_N: tl.constexpr,
-    FROM_END: tl.constexpr,
+    GRAIN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Where the tiles that `height` rows see start, how many they are, and where their columns end.
 
-    Row i sees the columns from i + first to i + last, and `None` is unbounded. Tiles start on
-    multiples of BLOCK_N. With FROM_END they are laid backwards from the end instead.
+    Row i sees the columns from i + first to i + last, and `None` is unbounded. Tiles are laid
+    backwards from the end, which is first rounded up to a multiple of GRAIN.
 
     Rows that see nothing still get one tile, which its edges mask entirely. On Ascend, a loop of
     zero trips can leave its accumulator unwritten.
@@ -56,8 +65,6 @@ def visible_tiles(
     start = 0
     if first is not None:
         start = clamp(row + first, 0, end - 1)
-    if FROM_END:
-        origin = end - tl.cdiv(end - start, BLOCK_N) * BLOCK_N
-    else:
-        origin = start // BLOCK_N * BLOCK_N
-    return origin, tl.cdiv(end - origin, BLOCK_N), end
+    stop = tl.cdiv(end, GRAIN) * GRAIN
+    tiles = tl.cdiv(stop - start, BLOCK_N)
+    return stop - tiles * BLOCK_N, tiles, end

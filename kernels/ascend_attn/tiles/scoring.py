@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ascend_attn.tiles.edges import Edges, mask_edges
-from ascend_attn.tiles.floats import clip, exp
+from ascend_attn.tiles.floats import NEG_INF, clip, exp
 from ascend_attn.tiles.nvidia import load_direct
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.softmax import Exponent
@@ -47,6 +47,8 @@ class Scoring(NamedTuple):
     mask: Mask
     edges: Edges
     exponent: Exponent
+    HALF: tl.constexpr = False
+    """Whether the products are rounded to fp16, which halves what Ascend's cube hands over."""
 
 
 @helper
@@ -131,6 +133,8 @@ def scale_and_cap(products: tl.tensor, scoring: Scoring) -> tl.tensor:
     On Ascend the scale always comes first. Compiler 1.2.0 would take a row that is added straight
     to `dot(a, trans(b))` as the cube's bias, and then lose the transpose.
     """
+    if scoring.HALF:
+        products = products.to(tl.float16).to(tl.float32)
     if not scoring.exponent.SCALES:
         products *= scoring.shaping.scale
     return soft_cap(products, scoring.shaping)
@@ -138,7 +142,7 @@ def scale_and_cap(products: tl.tensor, scoring: Scoring) -> tl.tensor:
 
 @helper
 def add_biases(
-    scores: tl.tensor, scoring: Scoring, walk: Walk, task: Task, tile: Tile
+    scores: tl.tensor, scoring: Scoring, walk: Walk, task: Task, tile: Tile, PHASE: tl.constexpr = 0
 ) -> tl.tensor:
     """Add ALiBi and the caller's mask, and make the scores that do not count -inf."""
     ahead = task.diagonal - tile.col
@@ -147,9 +151,22 @@ def add_biases(
         scores = add_alibi(scores, slope, walk.position + ahead)
     if scoring.mask.ptr is not None:
         scores += _load_bias(scoring.mask, walk, task, tile)
-    return mask_edges(scores, scoring.edges, ahead, tile.count, walk.first, walk.last)
+    if walk.blocks.lists_ptr is not None:
+        if walk.blocks.WIDTH < walk.BLOCK_N:
+            cols = tl.arange(0, walk.BLOCK_N).to(tl.float32)
+            scores += tl.where(cols < tile.skipped.to(tl.float32), NEG_INF, 0.0)[None, :]
+    if PHASE == walk.PHASES - 1:
+        scores = mask_edges(scores, scoring.edges, ahead, tile.count, walk.first, walk.last)
+    return scores
 
 
 @helper
-def score(products: tl.tensor, scoring: Scoring, walk: Walk, task: Task, tile: Tile) -> tl.tensor:
-    return add_biases(scale_and_cap(products, scoring), scoring, walk, task, tile)
+def score(
+    products: tl.tensor,
+    scoring: Scoring,
+    walk: Walk,
+    task: Task,
+    tile: Tile,
+    PHASE: tl.constexpr = 0,
+) -> tl.tensor:
+    return add_biases(scale_and_cap(products, scoring), scoring, walk, task, tile, PHASE)

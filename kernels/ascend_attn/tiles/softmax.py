@@ -2,17 +2,24 @@
 
 The running maximum starts at the lowest finite float and an excluded key scores -inf. So an
 excluded key loses to any finite score, and `score - maximum` is never NaN.
+
+With no maximum, the weights are plain exponentials, and need the range of bf16. A row that leaves
+the safe range gets an LSE of NaN, and `launchers.redo` has its task computed again.
 """
 
 from typing import NamedTuple
 
 import triton.language as tl
 
+from ascend_attn.tiles.dot import SIGN, accumulate, dot
 from ascend_attn.tiles.floats import LOG2E, LOWEST, NEG_INF, exp, larger, row_maximum
 from ascend_attn.tiles.records import helper
 
 _LN2 = tl.constexpr(0.6931471805599453)
 _COARSE = tl.constexpr(2.0**29)  # From here, a score below the maximum has no weight in any base.
+_LEAST_TOTAL = tl.constexpr(2.0**-58)  # Below this, weights times values may have underflowed.
+_MOST_TOTAL = tl.constexpr(2.0**120)
+_NAN = tl.constexpr(float("nan"))
 
 
 class Exponent(NamedTuple):
@@ -24,7 +31,7 @@ class Exponent(NamedTuple):
     Ascend has no `exp2`, and a bias of `finfo.min` would overflow in base 2.
     """
     SHIFT: tl.constexpr = "maximum"
-    """What is subtracted from the scores: the running "maximum", or its "fused" form."""
+    """What is subtracted from the scores: the running "maximum", its "fused" form, or "none"."""
 
 
 class Softmax(NamedTuple):
@@ -67,7 +74,10 @@ def softmax_step(
 ) -> tuple[tl.tensor, tl.tensor, Softmax]:
     """Take in a tile. Returns its weights, the factor for all earlier weights, and the state."""
     excess = state.excess
-    if exponent.SCALES:
+    if exponent.SHIFT == "none":
+        weights = tl.exp2(scores * state.gain[:, None]) if exponent.SCALES else exp(scores)
+        top, rescale = state.top, 1.0
+    elif exponent.SCALES:
         top = larger(state.top, row_maximum(scores) * state.gain)
         weights = tl.exp2(scores * state.gain[:, None] - top[:, None])
         rescale = tl.exp2(state.top - top)
@@ -82,10 +92,34 @@ def softmax_step(
 
 
 @helper
-def softmax_finish(
+def add_values(
+    acc: tl.tensor, rescale: tl.tensor, weights: tl.tensor, values: tl.tensor, exponent: Exponent
+) -> tl.tensor:
+    """The sum of the weighted values, after one more tile. With no shift, it is times SIGN."""
+    if exponent.SHIFT == "none":
+        acc = accumulate(acc, weights, values)
+    else:
+        acc = dot(weights.to(values.dtype), values, acc * rescale[:, None])
+    return acc
+
+
+@helper
+def _finish_unshifted(
+    total: tl.tensor, acc: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    whole = total if sink is None else total + tl.exp(sink)
+    result = acc * (SIGN / whole)[:, None]
+    safe = (total > _LEAST_TOTAL) & (whole < _MOST_TOTAL)
+    return result, tl.where(safe, tl.log(whole), _NAN) + tl.sum(
+        result, 1
+    ) * 0.0  # Or it overflowed.
+
+
+@helper
+def _finish_shifted(
     state: Softmax, acc: tl.tensor, sink: tl.tensor, exponent: Exponent
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The output and its log-sum-exp. A row that saw no key gives zeros, whatever `acc` holds."""
+    """A row that saw no key gives zeros, whatever `acc` holds."""
     top, total, share = state.top, state.total, 1.0
     seen = total != 0
     if exponent.SCALES:
@@ -103,3 +137,15 @@ def softmax_finish(
         lse = tl.where(seen, new_top + tl.log(total), sink)
         share *= rescale
     return tl.where(seen[:, None], acc * (share / total)[:, None], 0.0), lse
+
+
+@helper
+def softmax_finish(
+    state: Softmax, acc: tl.tensor, sink: tl.tensor, exponent: Exponent
+) -> tuple[tl.tensor, tl.tensor]:
+    """The output and its log-sum-exp."""
+    if exponent.SHIFT == "none":
+        result, lse = _finish_unshifted(state.total, acc, sink)
+    else:
+        result, lse = _finish_shifted(state, acc, sink, exponent)
+    return result, lse

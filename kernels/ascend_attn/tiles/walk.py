@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from ascend_attn.tiles.blocks import Blocks, kept_between, kept_block, pick_listed
 from ascend_attn.tiles.memory import Rows, load_rows, store_per_row, store_rows
 from ascend_attn.tiles.records import helper
-from ascend_attn.tiles.schedule import visible_tiles
+from ascend_attn.tiles.schedule import clamp, visible_tiles
 from ascend_attn.tiles.sequences import (
     ALIGNMENT,
     INNER,
@@ -18,6 +19,7 @@ from ascend_attn.tiles.sequences import (
     Batch,
     find_sequence,
     first_row,
+    first_tile,
     pick_block,
     span_value,
 )
@@ -27,6 +29,7 @@ class Walk(NamedTuple):
     """Which tasks there are, and which tiles each of them visits."""
 
     batch: Batch
+    blocks: Blocks
     group: tl.int32
     """Query heads per K head."""
     cols: tl.int32
@@ -37,10 +40,17 @@ class Walk(NamedTuple):
     """Row i sees the columns from i + first to i + last. `None` is unbounded."""
     BLOCK_M: tl.constexpr
     BLOCK_N: tl.constexpr
-    FROM_END: tl.constexpr
-    """Whether tiles are laid backwards from the last visible column, so that all are whole."""
+    GRAIN: tl.constexpr
+    """Tiles start on multiples of this. With 1, all of them can be loaded whole."""
     BY_KEYS: tl.constexpr
     """Whether rows are keys. A task then visits the queries of each head of its group."""
+    PHASES: tl.constexpr = 1
+    """With 2, the first loop takes the full tiles, and the second those that an edge crosses.
+
+    Huawei's compiler overlaps the loads of only the first loop with its arithmetic.
+    """
+    done_ptr: tl.tensor = None
+    """A mark per block of rows. Only those with a 0 are computed."""
 
 
 class Task(NamedTuple):
@@ -55,7 +65,7 @@ class Task(NamedTuple):
     diagonal: tl.tensor
     """`row`, moved by the alignment of a packed sequence."""
     origin: tl.tensor
-    """Where the first tile starts."""
+    """Where the first tile starts. With a block mask, its place in the list."""
     end: tl.tensor
     """One past the last column that the task sees."""
     tiles: tl.tensor
@@ -69,6 +79,8 @@ class Tile(NamedTuple):
     col: tl.tensor
     count: tl.tensor
     """How many of its columns are valid."""
+    skipped: tl.tensor
+    """How many of those lie before the block that it stands for, if a block is the narrower."""
 
 
 @helper
@@ -79,25 +91,68 @@ def make_task(walk: Walk, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> Task:
     alignment = 0 if walk.batch.spans_ptr is None else span_value(walk.batch, b, ALIGNMENT)
     diagonal, height = row + alignment, tl.minimum(rows - row, walk.BLOCK_M)
     origin, tiles, end = visible_tiles(
-        diagonal, height, cols, walk.first, walk.last, walk.BLOCK_N, walk.FROM_END
+        diagonal, height, cols, walk.first, walk.last, walk.BLOCK_N, walk.GRAIN
     )
+    if walk.blocks.lists_ptr is not None:
+        start, stop = origin // walk.blocks.WIDTH, tl.cdiv(end, walk.blocks.WIDTH)
+        if walk.BY_KEYS:  # These lists hold only visible blocks, of all heads of the group.
+            start, stop = 0, walk.blocks.cols
+        origin, tiles = kept_between(walk.blocks, b, h, row, start, stop)
+        tiles *= (walk.blocks.WIDTH + walk.BLOCK_N - 1) // walk.BLOCK_N
+    elif walk.BY_KEYS:
+        tiles *= walk.group
     return Task(b, h, row, rows_at, rows, cols_at, cols, diagonal, origin, end, tiles)
 
 
 @helper
+def _only_if(task: Task, wanted: tl.tensor) -> Task:
+    """The task, or else one with no rows and no tiles."""
+    task.row, task.rows = tl.where(wanted, task.row, 0), tl.where(wanted, task.rows, 0)
+    task.tiles = tl.where(wanted, task.tiles, 0)
+    return task
+
+
+@helper
 def pick_task(walk: Walk, slot: tl.tensor, count: tl.tensor) -> Task:
-    b, h, row = pick_block(walk.batch, slot, count, walk.BLOCK_M)
-    return make_task(walk, b, h, row)
+    if walk.blocks.lists_ptr is None:
+        b, h, row = pick_block(walk.batch, slot, count, walk.BLOCK_M)
+    else:
+        b, h, row = pick_listed(walk.batch, walk.blocks, slot, walk.BLOCK_M)
+    task: Task = make_task(walk, b, h, row)
+    if walk.blocks.lists_ptr is not None:  # The last block of rows may end before this part of it.
+        task = _only_if(task, row < task.rows)
+    if walk.done_ptr is not None:
+        head = first_tile(walk.batch, b, task.rows_at, h, walk.batch.heads, task.rows, walk.BLOCK_M)
+        task = _only_if(task, tl.load(walk.done_ptr + head + task.row // walk.BLOCK_M) == 0)
+    return task
 
 
 @helper
 def tile_at(walk: Walk, task: Task, h: tl.tensor, start: tl.tensor) -> Tile:
     """The tile from column `start`, for query head `h`. One that starts before 0 moves up to it."""
-    col = tl.maximum(start, 0)
-    if not walk.FROM_END:  # This changes nothing, but NVIDIA then knows the alignment.
-        col = col // walk.BLOCK_N * walk.BLOCK_N
+    col = tl.maximum(start, 0) // walk.GRAIN * walk.GRAIN  # So NVIDIA knows the alignment.
     count = tl.minimum(start + walk.BLOCK_N, task.end) - col
-    return Tile(h, h if walk.BY_KEYS else h // walk.group, col, count)
+    return Tile(h, h if walk.BY_KEYS else h // walk.group, col, count, start - col)
+
+
+@helper
+def _listed_tile(walk: Walk, task: Task, index: tl.tensor) -> Tile:
+    WIDTH: tl.constexpr = walk.blocks.WIDTH
+    N: tl.constexpr = walk.BLOCK_N
+    PARTS: tl.constexpr = (WIDTH + N - 1) // N
+    h, block = (
+        task.h,
+        kept_block(walk.blocks, task.b, task.h, task.row, task.origin + index // PARTS),
+    )
+    if walk.BY_KEYS:
+        per_head = walk.blocks.cols // walk.group
+        h, block = h * walk.group + block // per_head, block % per_head
+    start = block * WIDTH + index % PARTS * N
+    # A part of the last block can lie past the end. It reads the last tile, and keeps none of it.
+    tile: Tile = tile_at(walk, task, h, tl.minimum(start, task.end - 1))
+    stop = tl.minimum(start + (WIDTH if WIDTH < N else N), task.end)
+    tile.count = tl.where(start < stop, stop - tile.col, 0)
+    return tile
 
 
 @helper
@@ -107,10 +162,58 @@ def place_tile(walk: Walk, task: Task, index: tl.tensor) -> Tile:
     Everything follows from the index. Compiler 1.2.0 resets, on the cube core, any other scalar
     that a pipelined loop carries.
     """
-    h = task.h
-    if walk.BY_KEYS:
-        h, index = task.h * walk.group + index // task.tiles, index % task.tiles
-    return tile_at(walk, task, h, task.origin + index * walk.BLOCK_N)
+    tile: Tile
+    if walk.blocks.lists_ptr is not None:
+        tile = _listed_tile(walk, task, index)
+    else:
+        h = task.h
+        if walk.BY_KEYS:
+            per_head = task.tiles // walk.group
+            h, index = h * walk.group + index // per_head, index % per_head
+        tile = tile_at(walk, task, h, task.origin + index * walk.BLOCK_N)
+    return tile
+
+
+@helper
+def _full_tiles(walk: Walk, task: Task) -> tuple[tl.tensor, tl.tensor]:
+    """The number of the first tile that no edge crosses, and how many such tiles there are."""
+    low, high = 0, task.end
+    if walk.first is not None:
+        low = clamp(task.diagonal + walk.BLOCK_M - 1 + walk.first, 0, high)
+    if walk.last is not None:
+        high = clamp(task.diagonal + walk.last + 1, low, high)
+    if walk.blocks.lists_ptr is None:
+        first = tl.cdiv(low - task.origin, walk.BLOCK_N)
+        count = tl.maximum(high - task.origin, 0) // walk.BLOCK_N - first
+    else:
+        WIDTH: tl.constexpr = walk.blocks.WIDTH
+        start, stop = (low + WIDTH - 1) // WIDTH, high // WIDTH
+        first, count = kept_between(walk.blocks, task.b, task.h, task.row, start, stop)
+        first, count = (
+            (first - task.origin) * (WIDTH // walk.BLOCK_N),
+            count * (WIDTH // walk.BLOCK_N),
+        )
+    first = clamp(first, 0, task.tiles)
+    return first, clamp(count, 0, task.tiles - first)
+
+
+@helper
+def count_phase(walk: Walk, task: Task, PHASE: tl.constexpr) -> tl.tensor:
+    """How many tiles one of the task's loops takes."""
+    count = task.tiles
+    if walk.PHASES == 2:
+        full = _full_tiles(walk, task)[1]
+        count = full if PHASE == 0 else count - full
+    return count
+
+
+@helper
+def phase_tile(walk: Walk, task: Task, PHASE: tl.constexpr, index: tl.tensor) -> Tile:
+    """Tile number `index` of that loop."""
+    if walk.PHASES == 2:
+        first, full = _full_tiles(walk, task)
+        index += first if PHASE == 0 else tl.where(index < first, 0, full)
+    return place_tile(walk, task, index)
 
 
 @helper

@@ -1,6 +1,7 @@
 """The configs worth trying."""
 
 import itertools
+from dataclasses import replace
 
 from ascend_attn.config.shapes import DTYPES, Config, ShapeClass
 from ascend_attn.config.store import OPS_WITH_FLAGS
@@ -15,6 +16,12 @@ _ASCEND_OPTIONS: tuple[tuple[tuple[str, int | bool], ...], ...] = (
     (("tile_mix_cube_loop", 4),),
     (("limit_auto_multi_buffer_only_for_local_buffer", False),),
     (("multibuffer", False),),
+)
+_TWO_LOOPS = (
+    "flash_attention",
+    "flash_attention_sparse",
+    "int8_attention",
+    "int8_attention_float_pv",
 )
 _SHARED_BYTES = 227 * 1024
 _REGISTERS = 65536
@@ -46,13 +53,14 @@ def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[C
     return [[Config(m, n) for m, n in group] for _, group in by_area]
 
 
-def ascend_options(config: Config, has_dot: bool, modelled: bool) -> list[Config]:
-    """`config` with other compile options. The model can only see those that change what fits."""
+def ascend_options(op: str, config: Config, has_dot: bool, modelled: bool) -> list[Config]:
+    """`config` with other options. The model can only see those that change what fits."""
     if modelled:
         choices = _ASCEND_OPTIONS[:3] if has_dot else ()
     else:
         choices = _ASCEND_OPTIONS if has_dot else _ASCEND_OPTIONS[-1:]
-    return [Config(config.block_m, config.block_n, options=options) for options in choices]
+    found = [replace(config, options=options) for options in choices]
+    return [replace(config, bypass=True), *found] if op in _TWO_LOOPS else found
 
 
 def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Config]:

@@ -111,7 +111,11 @@ class Search:
         scores = score(self._first_candidates(workload))
         if devices.of(devices.best()).target.is_ascend:
             for config in sorted(scores, key=scores.__getitem__)[:3]:
-                scores |= score(candidates.ascend_options(config, self._has_dot(workload), False))
+                scores |= score(
+                    candidates.ascend_options(
+                        workload.shape.op, config, self._has_dot(workload), False
+                    )
+                )
         return scores
 
     def _modelled(self, workload: Workload) -> Scores:
@@ -123,9 +127,11 @@ class Search:
             scores.update({config: seconds for config, (seconds, _) in found.items()})
             return any(overlapped for _, overlapped in found.values())
 
-        has_dot = self._has_dot(workload)
+        op, has_dot = workload.shape.op, self._has_dot(workload)
         for tiles in self._ascend_rounds(workload):
-            others = (c for tile in tiles for c in candidates.ascend_options(tile, has_dot, True))
-            if any_overlaps(tiles) or any_overlaps(others) or len(scores) >= _ENOUGH_MODELLED:
+            others = [
+                c for tile in tiles for c in candidates.ascend_options(op, tile, has_dot, True)
+            ]
+            if any_overlaps([*tiles, *others]) or len(scores) >= _ENOUGH_MODELLED:
                 break
         return scores

@@ -11,15 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ascend_attn
+from ascend_attn.api.arguments import Precision
 from ascend_attn.config.shapes import DTYPES, MASKS, TUNABLES, ShapeClass
-from ascend_attn.launchers.flash import FLASH
+from ascend_attn.launchers.flash import FLASH, SPARSE
 from ascend_attn.launchers.int8 import INT8
 from ascend_attn.launchers.quantize import QUANTIZE
 from ascend_attn.tools import reference
 from ascend_attn.tools.workloads.base import Floor, Size, Suite, Workload, seeded_normal
 
 INT8_TOLERANCE = 0.017
-"""The relative error allowed on Gaussian inputs."""
+FAST_TOLERANCE = 0.006
+"""The relative errors allowed on Gaussian inputs."""
 _KIND_OF_FEATURE = {
     "causal": "causal",
     "key_mask": "key",
@@ -60,6 +62,8 @@ class Attention(Workload):
     def shape(self) -> ShapeClass:
         kinds = [_KIND_OF_FEATURE.get(feature, "none") for feature in self.features]
         kind = max(kinds, key=MASKS.index, default="none")
+        if self.op == SPARSE.name and kind not in SPARSE.masks:
+            kind = "dense"
         return TUNABLES[self.op].shape(DTYPES[self.dtype], self.size.dim, kind, self.size.len_k)
 
     @property
@@ -91,6 +95,8 @@ class Attention(Workload):
         if "stale_end" in self.features:  # With top-left causal, no query sees these keys.
             for x in (k, v):
                 x.narrow(1 if "bshd" in self.features else 2, len_q, len_k - len_q).fill_(math.nan)
+        if "hot_queries" in self.features:  # Their scores overflow a softmax with no maximum.
+            q.narrow(1 if "bshd" in self.features else 2, 0, 1).copy_(40 * k.flatten(0, 2)[0])
         tensors = [q, k, v]
         options: dict[str, Callable[[], dict[str, Any]]] = {
             "causal": lambda: {"causal": True},
@@ -109,14 +115,35 @@ class Attention(Workload):
             },
             "large_scale": lambda: {"scale": 1.25},
             "bshd": lambda: {"layout": "BSHD"},
+            "blocks": lambda: {"block_mask": self._block_mask(device, (128, 128))},
+            "narrow_blocks": lambda: {"block_mask": self._block_mask(device, (256, 64))},
         }
         chosen = [options[feature]() for feature in self.features if feature in options]
         return tensors, {name: value for option in chosen for name, value in option.items()}
 
+    def _block_mask(self, device: torch.device, sides: tuple[int, int]) -> ascend_attn.BlockMask:
+        """About half of the blocks. The kernels read its tables, so it always has values."""
+        _, heads, _, len_q, len_k, _ = self.size
+        blocks = seeded_normal(device)(1, heads, -(-len_q // sides[0]), -(-len_k // sides[1]))
+        return ascend_attn.BlockMask.from_blocks(blocks > 0, sides)
+
+    def with_dense_mask(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for the reference, which takes no block mask."""
+        options = dict(options)
+        if (blocks := options.pop("block_mask", None)) is not None:
+            keep, (height, width) = blocks.keep, blocks.block_size
+            keep = keep.repeat_interleave(height, 2)[:, :, : self.size.len_q]
+            keep = keep.repeat_interleave(width, 3)[..., : self.size.len_k]
+            mask = options.get("attn_mask", keep)
+            hidden = -math.inf if mask.is_floating_point() else False
+            options["attn_mask"] = torch.where(keep, mask, hidden)
+        return options
+
     @property
     def function(self) -> Callable[..., Any]:
-        if self.op == FLASH.name:
-            return ascend_attn.flash_attention
+        if self.op in (FLASH.name, SPARSE.name):
+            precision: Precision = "fast" if "fast" in self.features else "exact"
+            return functools.partial(ascend_attn.flash_attention, precision=precision)
         is_float = self.op == INT8["float"].name or "float_pv" in self.features
         return functools.partial(ascend_attn.int8_attention, pv="float" if is_float else "int8")
 
@@ -126,7 +153,7 @@ class Attention(Workload):
 
     def error(self, device: torch.device) -> float:
         tensors, options = self.inputs(device)
-        out = self.function(*tensors, **options)
+        out, options = self.function(*tensors, **options), self.with_dense_mask(options)
         if math.prod(self.size[:2]) * self.size.len_q * self.size.len_k > _CHECKED_SCORES:
             ends = (self._error_of_part(out, tensors, options, last) for last in (False, True))
             return reference.worst(ends)
@@ -136,7 +163,9 @@ class Attention(Workload):
         if "stale_end" in self.features:  # The reference would weigh the NaN by 0.
             tensors = [x.nan_to_num(0) for x in tensors]
         exact, _ = reference.attention(*tensors, **options)
-        if self.op != FLASH.name:
+        if "fast" in self.features:
+            return reference.relative_error(out, exact) / FAST_TOLERANCE
+        if self.op not in (FLASH.name, SPARSE.name):
             return reference.relative_error(out, exact) / INT8_TOLERANCE
         plain, _ = reference.attention(*tensors, **options, dtype=out.dtype)
         return reference.error_share(out, plain, exact)
@@ -160,7 +189,7 @@ class Attention(Workload):
         return self._error(out[:, :, some], [q[:, :, some], k, v], options)
 
     def small(self) -> "Attention":
-        keys = 141 if self.shape.length == "short" else 397
+        keys = {"short": 141, "long": 2189}.get(self.shape.length, 397)
         features = (*self.features, "bottom_right")
         return replace(self, size=Size(1, 1, 1, 131, keys, self.size.dim), features=features)
 
@@ -208,6 +237,10 @@ class AttentionSuite(Suite):
             yield self._call(shape, ragged, *_TYPICAL_FEATURES[shape.mask])
         if shape.mask in heaviest:
             yield self._call(shape, ragged, *heaviest[shape.mask])
+        if shape.length == "long" and self.tunable is FLASH and shape.mask in MASKS[:4]:
+            yield self._call(
+                shape, ragged, *heaviest.get(shape.mask, _TYPICAL_FEATURES[shape.mask]), "fast"
+            )
         if shape.length == "short" and self.tunable is FLASH:  # These keys fill a tile.
             yield self._call(shape, 255, *heaviest.get(shape.mask, _TYPICAL_FEATURES[shape.mask]))
 
@@ -236,15 +269,42 @@ class AttentionSuite(Suite):
             yield case(70, 270, "causal", dim=dim)
         if self.tunable is FLASH:
             yield case(130, 300, "causal", "softcap", "alibi", "sinks")
+            yield case(130, 1100, "fast", "junk", "hot_queries")
+            yield case(130, 2100, "fast", "causal", "bottom_right", "sinks", dtype="fp16", dim=64)
             # These have so few queries that they run on the paged kernel.
             yield case(1, 2100, "key_mask", "junk")
             yield case(1, 300, "head_mask", "sinks", dtype="fp16", dim=64)
             yield case(5, 900, "causal", "bottom_right", "window", "key_mask", "bshd")
+        else:  # From this length on, there is no running maximum.
+            yield case(130, 2100, "junk", "hot_queries")
+            yield case(130, 2200, "causal", "bottom_right", "blocks")
+            yield case(300, 441, "narrow_blocks")
 
     def floor(self, shape: ShapeClass) -> Floor:
         if shape.dtype != "fp32" and shape.head_dim <= 128 and shape.mask in MASKS[:3]:
             return Floor(True, True, True, block_m=128, block_n=128)
         return Floor()
+
+
+class SparseSuite(AttentionSuite):
+    def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
+        size = size or Size(1, 16, 16, 8192, 8192, shape.head_dim)
+        return Attention(shape.op, shape.dtype, size, (*_TYPICAL_FEATURES[shape.mask], "blocks"))
+
+    def variants(self, shape: ShapeClass) -> Iterable[Workload]:
+        heaviest = ("causal", "window", "bool_mask", "softcap", "alibi", "sinks")
+        features = heaviest if shape.mask == "dense" else _TYPICAL_FEATURES[shape.mask]
+        yield self._call(shape, 1101, *features, "blocks", *["fast"] * (shape.mask != "dense"))
+
+    def cases(self) -> Iterator[Workload]:
+        for len_q, len_k, *features in (
+            (384, 1024, "blocks"),
+            (300, 1100, "blocks", "fast", "junk"),
+            (300, 900, "blocks", "causal", "bottom_right", "bshd"),
+            (300, 700, "narrow_blocks", "window", "bottom_right", "key_mask"),
+        ):
+            size = Size(2, 2, 1, int(len_q), int(len_k), 128)
+            yield Attention(SPARSE.name, "bf16", size, tuple(map(str, features)))
 
 
 class QuantizeSuite(AttentionSuite):
@@ -269,4 +329,8 @@ class QuantizeSuite(AttentionSuite):
         return Floor()
 
 
-SUITES = [*map(AttentionSuite, (FLASH, *INT8.values())), QuantizeSuite(QUANTIZE)]
+SUITES = [
+    *map(AttentionSuite, (FLASH, *INT8.values())),
+    SparseSuite(SPARSE),
+    QuantizeSuite(QUANTIZE),
+]

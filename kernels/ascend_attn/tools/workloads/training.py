@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_attn.api.arguments import geometry
+from ascend_attn.api.blocks import add_block_options
 from ascend_attn.config.shapes import DTYPES, TUNABLES, ShapeClass
 from ascend_attn.launchers.backward import BACKWARD_KV, BACKWARD_Q
 from ascend_attn.launchers.flash import DROPOUT
@@ -66,6 +67,7 @@ class Training(Attention):
             forward, backward = ops.flash_attention, ops.flash_attention_backward
             middle = [get("attn_mask")]
         given = [*tensors, *middle, get("alibi_slopes"), get("sinks"), get("seed")]
+        given += add_block_options(keywords, get("block_mask"))
         more = {"mask_gradient": True} if "mask_gradient" in self.features else {}
         return (
             functools.partial(forward, *given, **keywords),
@@ -98,6 +100,7 @@ class Training(Attention):
         self, tensors: list[Tensor], options: dict[str, Any], d_out: Tensor, dtype: torch.dtype
     ) -> list[Tensor]:
         """The reference's output and gradients, in the order of the backward op."""
+        options = self.with_dense_mask(options)
         leaves = [x.cpu().to(dtype).requires_grad_() for x in tensors]
         if "mask_gradient" in self.features:
             wide = torch.promote_types(dtype, torch.float32)
@@ -141,6 +144,7 @@ class TrainingSuite(Suite):
         if shape[1:] == ("bf16", 128, "window", "long"):
             yield self._call(shape, "causal", dim=64)
             yield self._call(shape, "causal", "packed")
+            yield replace(self._call(shape, "blocks"), size=Size(1, 2, 1, 256, 256, 128))
 
     def cases(self) -> Iterator[Workload]:
         def case(
@@ -159,6 +163,8 @@ class TrainingSuite(Suite):
             yield case(130, 141, *_HEAVIEST, "dropout", "mask_gradient")
         else:
             yield case(300, 300, "causal", "packed")
+            yield case(384, 768, "blocks")
+            yield case(300, 400, "narrow_blocks", "causal", "bottom_right")
             yield case(193, 63, "causal", "bottom_right", "narrow_v", "junk", dim=80)
 
     def floor(self, shape: ShapeClass) -> Floor:

@@ -1,0 +1,1 @@
+"""Block masks, and choosing their blocks."""

@@ -42,6 +42,7 @@ def test_greedy_tokens_equal_eager(vllm, model, heads):
 
     calls = run["calls"]
     assert {call["head"] for call in calls} == heads
+    assert not any(call["batch_invariant"] for call in calls)
     assert run["cached"] == [0, 0, 32]
     assert any(call["queries"] == [1, 20] and call["keys"] == [8, 45] for call in calls), (
         "a decode shares a step with the second chunk of a prompt"
@@ -52,6 +53,12 @@ def test_greedy_tokens_equal_eager(vllm, model, heads):
 def test_bfloat16_with_large_pages(vllm):
     run = vllm("generate", "plain", ROUNDS[:1], 1, dtype="bfloat16", block_size=128)
     assert run["error"] < 0.05
+
+
+def test_batch_invariance_reaches_the_kernel(vllm):
+    run = vllm("generate", "plain", ROUNDS[:1], 2, variables={"VLLM_BATCH_INVARIANT": "1"})
+    assert run["tokens"] == run["eager"]
+    assert {call["batch_invariant"] for call in run["calls"]} == {True}
 
 
 def test_compiled_and_heads_first(vllm):
@@ -71,10 +78,9 @@ def test_compiled_and_heads_first(vllm):
         ({"changes": {"head_dim": 640}}, r"the head size is 640 \(accepted: up to 512\)"),
         ({"block_size": 8}, r"block_size is 8 \(accepted: a multiple of 16\)"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is fp8"),
-        ({"variables": {"VLLM_BATCH_INVARIANT": "1"}}, "batch invariance not supported"),
         ({"attention_config": {"use_non_causal": True}}, "non-causal attention not supported"),
     ],
-    ids=["head size", "block size", "fp8", "batch invariance", "non-causal"],
+    ids=["head size", "block size", "fp8", "non-causal"],
 )
 def test_refused_at_start_up(vllm, settings, reason):
     with pytest.raises(ValueError, match=f"{reason}.*Unset VLLM_USE_ASCEND_ATTN"):

@@ -103,3 +103,26 @@ def test_no_tokens():
     before = caches.clone()
     append_kv(*randn(2, 0, 1, 8), *caches, indices([]))
     assert_same_bits(caches, before)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_one_scale_for_the_tensor_is_that_scale_in_every_channel(backend, dtype, shape):
+    k, v = randn(2, 5, 3, 40)
+    scale, got = torch.full(shape, 0.013, dtype=dtype, device=DEVICE), junk(2, 1, 16, 3, 40)
+    want, each = got.clone(), scale.float().expand(3, 40)
+    append_kv(k, v, *got, indices(range(5)), k_scale=scale, v_scale=each.to(dtype))
+    append_kv(k, v, *want, indices(range(5)), k_scale=each, v_scale=each)
+    assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_values_are_quantised_with_the_16_bit_scale_that_is_stored(backend, dtype):
+    sizes = torch.tensor([0, 1e-7, 3e-6, 1e-3, 1, 77, 1e5], device=DEVICE)
+    new = randn(7, 3, 80) * sizes[:, None, None]
+    caches, scales = junk(2, 1, 16, 3, 80), randn(2, 1, 16, 3, dtype=dtype)
+    append_kv(new, new, *caches, indices(range(7)), k_scale=scales[0], v_scale=scales[1])
+    least = 2.0**-24 if dtype == torch.float16 else 1e-30
+    want = (new.abs().amax(-1) / 127 + least).to(dtype)
+    torch.testing.assert_close(scales[:, 0, :7], want.expand(2, 7, 3))
+    assert (caches[:, 0, :7] - new / scales[:, 0, :7, :, None]).abs().max() <= 0.5001

@@ -20,7 +20,8 @@ OPS = torch.ops.ascend_attn
 SIGNATURES = {
     "paged_attention": "(q, k_cache, v_cache, cache_seqlens, block_table=None, *, "
     "cu_seqlens_q=None, k_scale=None, v_scale=None, causal=True, num_splits=None, scale=None, "
-    "window=None, softcap=None, alibi_slopes=None, sinks=None, return_lse=False)",
+    "window=None, softcap=None, alibi_slopes=None, sinks=None, return_lse=False, out=None, "
+    "batch_invariant=False)",
     "mla_attention": "(q_nope, q_rope, latent_cache, rope_cache, cache_seqlens, block_table=None, "
     "*, scale, cu_seqlens_q=None, causal=True, num_splits=None, window=None, softcap=None, "
     "sinks=None, p_format=None, return_lse=False)",
@@ -31,7 +32,7 @@ SCHEMAS = {
     "Tensor? block_table=None, Tensor? cu_seqlens_q=None, Tensor? k_scale=None, "
     "Tensor? v_scale=None, Tensor? alibi_slopes=None, Tensor? sinks=None, *, float? scale=None, "
     "bool causal=True, SymInt? window_left=None, SymInt? window_right=None, float? softcap=None, "
-    "int? num_splits=None) -> (Tensor, Tensor)",
+    "int? num_splits=None, bool batch_invariant=False) -> (Tensor, Tensor)",
     "mla_attention": "(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, "
     "Tensor cache_seqlens, Tensor? block_table=None, Tensor? cu_seqlens_q=None, "
     "Tensor? sinks=None, *, float scale, bool causal=True, SymInt? window_left=None, "
@@ -40,6 +41,7 @@ SCHEMAS = {
     "append_kv": "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
     "Tensor(c!)? k_scale=None, Tensor(d!)? v_scale=None) -> ()",
 }
+INTO = "(Tensor(a!) out, " + SCHEMAS["paged_attention"][1:].replace("(Tensor, Tensor)", "Tensor")
 
 
 def without_nan(call):
@@ -68,9 +70,21 @@ def test_signature_and_schema(name):
     assert str(getattr(OPS, name).default._schema) == f"ascend_attn::{name}{SCHEMAS[name]}"
 
 
+def test_the_schema_with_out():
+    assert (
+        str(OPS.paged_attention_into.default._schema) == f"ascend_attn::paged_attention_into{INTO}"
+    )
+
+
+def with_out(len_q=1):
+    call = paged(len_q)
+    return call | {"out": torch.zeros_like(call["q"])}
+
+
 @pytest.mark.parametrize(
     ("name", "call"),
     [
+        ("paged_attention_into", lambda: with_out([1, 3])),
         ("paged_attention", lambda: paged(3) | {"num_splits": 2}),
         ("paged_attention", lambda: paged([1, 3], int8=("channel", "token"))),
         ("mla_attention", latent),
@@ -207,7 +221,14 @@ def int8():
         (paged_attention, paged, "k_scale", lambda x: randn(1, 32), ValueError),
         (paged_attention, int8, "k_scale", lambda x: None, ValueError),
         (paged_attention, int8, "k_scale", lambda x: x[:, :16], ValueError),
-        (paged_attention, int8, "v_scale", torch.Tensor.half, TypeError),
+        (paged_attention, int8, "v_scale", torch.Tensor.double, TypeError),
+        (paged_attention, int8, "v_scale", lambda x: randn(2), ValueError),
+        (paged_attention, with_out, "out", torch.Tensor.float, TypeError),
+        (paged_attention, with_out, "out", lambda x: x.tolist(), TypeError),
+        (paged_attention, with_out, "out", lambda x: x[:1], ValueError),
+        (paged_attention, with_out, "out", lambda x: x[:1].expand(x.shape), ValueError),
+        (paged_attention, with_out, "q", torch.Tensor.requires_grad_, ValueError),
+        (paged_attention, paged, "batch_invariant", lambda x: 1, TypeError),
         (paged_attention, paged, "num_splits", lambda x: 0, ValueError),
         (paged_attention, paged, "num_splits", lambda x: 2.0, TypeError),
         (paged_attention, paged, "window", lambda x: (-1, -1), ValueError),

@@ -61,6 +61,7 @@ CASES = [
     ("int8_attention_prequantized", (Q, CENTRED_KV), {}, RESULT),
     ("paged_attention", (BSHD[0], *CACHE, *REQUESTS), {}, (f16(2, 5, 6, 40), f32(2, 5, 6).mT)),
     ("paged_attention", (PACKED[0], *CACHE, *REQUESTS, i32(3)), {}, (f16(9, 6, 40), f32(9, 6).T)),
+    ("paged_attention_into", (f16(2, 5, 6, 40), BSHD[0], *CACHE, *REQUESTS), {}, [f32(2, 5, 6).mT]),
     ("mla_attention", (*LATENT, *REQUESTS), {"scale": 0.1}, (LATENT[0], f32(2, 5, 6).mT)),
     ("append_kv", (f16(5, 3, 72), f16(5, 3, 40), *CACHE, i32(5)), {}, ()),
     ("merge_attention", PARTS, {}, RESULT),

@@ -34,6 +34,7 @@ class Batch:
         dim_v=None,
         dtype=torch.float16,
         int8=None,
+        scale_dtype=torch.float32,
     ):
         count, ragged = len(lengths), isinstance(len_q, list)
         self.page = page or max(lengths) + 3
@@ -57,9 +58,9 @@ class Batch:
             cache = randn(pages, self.page, kv_heads, size, dtype=dtype)
             if kind:
                 cache = (cache * 48).clamp(-128, 127).to(torch.int8)
-                shape = cache.shape[:3] if kind == "token" else cache.shape[2:]
-                self.call[f"{name}_scale"] = (randn(*shape).abs() + 0.2) / 48
-            if kind != "channel":
+                shape = {"token": cache.shape[:3], "channel": cache.shape[2:], "tensor": ()}[kind]
+                self.call[f"{name}_scale"] = ((randn(*shape).abs() + 0.2) / 48).to(scale_dtype)
+            if kind in (None, "token"):
                 (self.call[f"{name}_scale"] if kind else cache)[unused] = math.nan
             self.call[f"{name}_cache"] = cache
 
@@ -72,7 +73,7 @@ class Batch:
         cache, scale = self.call[f"{name}_cache"], self.call.get(f"{name}_scale")
         length = int(self.call["cache_seqlens"][b].clamp(0, self.table.shape[1] * self.page))
         if scale is not None:
-            cache = cache * (scale if scale.dim() == 2 else scale[..., None])
+            cache = cache * (scale[..., None] if scale.dim() == 3 else scale).float()
         page = self.table[b].repeat_interleave(self.page)[:length]
         exists = (page >= 0) & (page < len(cache))
         values = cache.flatten(0, 1)[self.slots(b, length) * exists]
@@ -81,8 +82,9 @@ class Batch:
     def attend(self, **options):
         return ascend_attn.paged_attention(**self.call, **options, return_lse=True)
 
-    def check(self, num_splits=None, causal=True, **options):
-        out, lse = self.attend(num_splits=num_splits, causal=causal, **options)
+    def check(self, num_splits=None, causal=True, batch_invariant=None, **options):
+        ours = {"batch_invariant": True} if batch_invariant else {}
+        out, lse = self.attend(num_splits=num_splits, causal=causal, **ours, **options)
         q, starts = self.call["q"], self.call.get("cu_seqlens_q")
         assert (out.shape[:-1], out.dtype) == (q.shape[:-1], q.dtype)
         assert out.is_contiguous()

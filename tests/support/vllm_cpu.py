@@ -138,6 +138,7 @@ def generate(name, rounds, count, **settings):
                 "keys": lengths.tolist(),
                 "capacity": table.shape[1] * k_cache.shape[1],
                 "head": q.shape[-1],
+                "batch_invariant": options["batch_invariant"],
                 "heads_first": k_cache.stride(2) > k_cache.stride(1),
             }
         )

@@ -71,6 +71,8 @@ class PagedKeywords(_Requests, total=False):
     v_scale: Tensor | None
     scale: float | None
     alibi_slopes: Tensor | None
+    out: Tensor | None
+    batch_invariant: bool
 
 
 class MlaKeywords(_Requests, total=False):

@@ -31,6 +31,16 @@ def _options(causal: Any, scale: Any, window: Any, softcap: Any, num_splits: Any
     return options
 
 
+def _refuse_gradients(function: str, **tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.requires_grad:
+                raise ValueError(
+                    f"{name} requires a gradient, but {function} has no backward pass; call it "
+                    "under torch.no_grad(), or detach its inputs"
+                )
+
+
 @overload
 def paged_attention(
     q: Tensor,
@@ -82,6 +92,8 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each request's latest tokens over its keys in a cache.
 
@@ -95,12 +107,16 @@ def paged_attention(
         cache_seqlens: [B] keys of each request, the new tokens included; int32 or int64.
         block_table: [B, pages a request]. The page size must be a multiple of 16.
         cu_seqlens_q: [B + 1]; request b has the queries from entry b up to entry b + 1.
-        k_scale: For an int8 cache: fp32 [Hkv, D] per channel, or `k_cache.shape[:-1]` per token.
+        k_scale: For an int8 cache: one float, [Hkv, D] per channel, or `k_cache.shape[:-1]` per
+            token; fp32, fp16 or bf16.
         v_scale: The same, for `v_cache`.
         causal: Whether a query sees only the keys up to its position.
         num_splits: Into how many parts, 1 to 256, the keys are cut; by default chosen by shape.
         scale, window, softcap, alibi_slopes, sinks: As in `flash_attention`.
         return_lse: Whether to return the log-sum-exp too, as fp32 [B, Hq, Sq] or [Hq, tokens].
+        out: The tensor to write the output into, and to return.
+        batch_invariant: Whether a request's bits must depend on neither its batch nor the table's
+            width. Then `num_splits` defaults to 1.
 
     Returns:
         The output, shaped like q with Dv channels, or (output, lse).
@@ -117,10 +133,16 @@ def paged_attention(
         "alibi_slopes": alibi_slopes,
         "sinks": sinks,
     }
-    check_tensors(4, **tensors)
+    check_tensors(4, **tensors, out=out)
     options = _options(causal, scale, window, softcap, num_splits)
     typed("return_lse", return_lse, bool)
-    out, lse = ops.paged_attention(*tensors.values(), **options)
+    if batch_invariant is not False:
+        options["batch_invariant"] = typed("batch_invariant", batch_invariant, bool)
+    if out is None:
+        out, lse = ops.paged_attention(*tensors.values(), **options)
+    else:
+        _refuse_gradients("paged_attention with out", **tensors, out=out)
+        lse = ops.paged_attention_into(out, *tensors.values(), **options)
     return (out, lse.contiguous()) if return_lse else out
 
 
@@ -235,7 +257,7 @@ def append_kv(
         k_cache: [pages, page_size, Hkv, D], like k or int8.
         v_cache: The same, with Dv channels.
         slots: [tokens] or [B, S]; `page * page_size + offset`. One out of range writes nothing.
-        k_scale: For an int8 cache: fp32 [Hkv, D], read; or `k_cache.shape[:-1]`, written.
+        k_scale: For an int8 cache: one float or [Hkv, D], read; or `k_cache.shape[:-1]`, written.
         v_scale: The same, for `v_cache`.
     """
     tensors = {
@@ -248,11 +270,5 @@ def append_kv(
         "v_scale": v_scale,
     }
     check_tensors(5, **tensors)
-    if torch.is_grad_enabled():
-        for name, tensor in tensors.items():
-            if tensor is not None and tensor.requires_grad:
-                raise ValueError(
-                    f"{name} requires a gradient, but append_kv has no backward pass; call it "
-                    "under torch.no_grad(), or detach its inputs"
-                )
+    _refuse_gradients("append_kv", **tensors)
     ops.append_kv(*tensors.values())

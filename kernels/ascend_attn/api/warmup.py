@@ -1,5 +1,6 @@
 """Compiling ahead of the first real call."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,10 +12,12 @@ from ascend_attn import devices
 from ascend_attn.api.arguments import refuse
 from ascend_attn.api.flash import flash_attention
 from ascend_attn.api.int8 import int8_attention
+from ascend_attn.api.serving import mla_attention, paged_attention
 from ascend_attn.launchers.decode import FEWEST_KEYS, MOST_QUERIES
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.launchers.masks import compact, mask_form
 from ascend_attn.launchers.merge import bind_merge
+from ascend_attn.launchers.paged import LONG_ROWS
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
 from ascend_attn.problems.checks import own_layout
 
@@ -54,6 +57,32 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield call
 
 
+def _other_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Calls on the same caches, with no keys, which reach the kernels of every kind of batch."""
+    lengths, is_ragged = given["cache_seqlens"], given.get("cu_seqlens_q") is not None
+    batch = len(lengths)
+    call = {name: x for name, x in given.items() if name != "out"}
+    call["cache_seqlens"] = torch.zeros_like(lengths)
+    for tokens in (1, 2, LONG_ROWS):
+        queries = {
+            name: _resized(_resized(x[None] if is_ragged else x, 1, tokens), 0, batch)
+            for name, x in given.items()
+            if name in ("q", "q_nope", "q_rope")
+        }
+        yield call | queries | {"cu_seqlens_q": None}
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=lengths.device) * tokens
+        flat = {name: x.flatten(0, 1) for name, x in queries.items()}
+        yield call | flat | {"cu_seqlens_q": starts}
+
+
+_OTHER_CALLS: dict[Callable[..., Any], Callable[[dict[str, Any]], Iterator[dict[str, Any]]]] = {
+    flash_attention: _other_lengths,
+    int8_attention: _other_lengths,
+    paged_attention: _other_steps,
+    mla_attention: _other_steps,
+}
+
+
 def _merge_splits(out: Tensor, gains: bool) -> None:
     """Run the merge that gives an output like `out` when the keys are split."""
     row = out.new_empty(out.shape[-1])
@@ -66,8 +95,9 @@ def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     """Compile the kernels of `function(*args, **options)`, ahead of serving or graph capture.
 
     This also settles which config is used if the tuned one does not compile. For `flash_attention`
-    and `int8_attention` it covers every sequence length; another function is compiled for calls of
-    this one's length bucket. An op that writes to its arguments does so here too.
+    and `int8_attention` it covers every sequence length, and for `paged_attention` and
+    `mla_attention` every batch. Another function is compiled for calls of this one's length bucket.
+    An op that writes to its arguments does so here too.
     """
     if not callable(function):
         raise refuse("function", function, "a function such as ascend_attn.flash_attention")
@@ -75,13 +105,12 @@ def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     if not tensors:
         raise TypeError("warmup needs the tensors of an example call after the function")
     result = function(*args, **options)
-    if function in (flash_attention, int8_attention):
-        given = dict(zip(("q", "k", "v", "attn_mask"), args, strict=False)) | options
+    if any(function is known for known in _OTHER_CALLS):  # A callable need not be hashable.
+        given = inspect.signature(function).bind(*args, **options).arguments
         with torch.no_grad():
-            for call in _other_lengths(given):
+            for call in _OTHER_CALLS[function](given):
                 function(**call)
-    if function is flash_attention:
-        mask = given.get("attn_mask")
-        out = result[0] if isinstance(result, tuple) else result
-        _merge_splits(out, gains=mask is not None and mask.is_floating_point())
+        if function is not int8_attention:
+            mask, out = given.get("attn_mask"), result[0] if isinstance(result, tuple) else result
+            _merge_splits(out, gains=mask is not None and mask.is_floating_point())
     devices.of(tensors[0].device).synchronize()

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ascend_attn.tiles.convert import round_to_int8
-from ascend_attn.tiles.floats import clip
+from ascend_attn.tiles.floats import clip, row_maximum
 from ascend_attn.tiles.memory import Rows, load_rows, store_rows
-from ascend_attn.tiles.paging import Scales, channel_scales
-from ascend_attn.tiles.quantize import quantize_rows
-from ascend_attn.tiles.records import helper, kernel
+from ascend_attn.tiles.paging import Scales, static_scales
+from ascend_attn.tiles.quantize import TINY, quantize_rows
+from ascend_attn.tiles.records import Indices, helper, kernel
 from ascend_attn.tiles.schedule import clamp
 
 
@@ -25,20 +25,39 @@ class Move(NamedTuple):
 
 
 @helper
+def _narrow_scale(x: tl.tensor, scales: Scales) -> tl.tensor:
+    """Each row's scale in 16 bits. A tiny one is rounded up in fp16, whose steps are coarse."""
+    scale = row_maximum(tl.abs(x)) / 127.0
+    if scales.ptr.dtype.element_ty == tl.float16:
+        scale = clip(scale + 2.0**-24, 0.0, 65504.0)
+    else:
+        scale += TINY
+    return scale.to(scales.ptr.dtype.element_ty)
+
+
+@helper
+def _quantize(x: tl.tensor, scale: tl.tensor, TO_INT: tl.constexpr) -> tl.tensor:
+    return round_to_int8(clip(x.to(tl.float32) / scale, -127.0, 127.0), 1.0, 0, TO_INT)
+
+
+@helper
 def _append(
     new: Rows, cache: Rows, scales: Scales, move: Move, ROWS: tl.constexpr, TO_INT: tl.constexpr
 ) -> None:
     """The rows of a tile are heads here, so in `new` and `cache` the tokens take their place."""
     x = load_rows(new, move.b, move.token, move.h, move.heads, ROWS)
     if scales.KIND == "token":
-        x, scale = quantize_rows(x.to(tl.float32), TO_INT)
+        if scales.ptr.dtype.element_ty == tl.float32:
+            x, scale = quantize_rows(x.to(tl.float32), TO_INT)
+        else:
+            scale = _narrow_scale(x.to(tl.float32), scales)
+            x = _quantize(x, scale.to(tl.float32)[:, None], TO_INT)
         corner = scales.ptr + (move.page * scales.b + move.row * scales.s + move.h * scales.h)
         rows = tl.arange(0, ROWS)
         tl.store(corner + rows * scales.h, scale, rows < move.heads - move.h)
-    elif scales.KIND == "channel":
-        scale = channel_scales(scales, move.h, move.heads, cache, ROWS)
-        steps = x.to(tl.float32) / tl.where(scale == 0, float("inf"), scale)
-        x = round_to_int8(clip(steps, -127.0, 127.0), 1.0, 0, TO_INT)
+    elif scales.KIND is not None:
+        scale = static_scales(scales, move.h, move.heads, cache, ROWS)
+        x = _quantize(x, tl.where(scale == 0, float("inf"), scale), TO_INT)
     store_rows(cache, x, move.page, move.row, move.h, move.heads)
 
 
@@ -50,7 +69,7 @@ def append_tokens(
     v_cache: Rows,
     k_scale: Scales,
     v_scale: Scales,
-    slots_ptr: tl.tensor,
+    slots_ptr: Indices,
     tokens: tl.int32,
     length: tl.int32,
     kv_heads: tl.int32,

@@ -24,10 +24,10 @@ from ascend_attn.tiles.paging import (
     Paging,
     Piece,
     Scales,
-    channel_scales,
     find_piece,
     load_piece,
     put_columns,
+    static_scales,
     take_columns,
     token_scales,
 )
@@ -70,8 +70,8 @@ def _load_queries(
     extra = main if q_rope.ptr is None else load_group(q_rope, grouping, task)
     if cache.k_scale.KIND is not None:
         main = main.to(tl.float32) * scale
-        if cache.k_scale.KIND == "channel":
-            main *= channel_scales(cache.k_scale, task.kv_h, task.kv_h + 1, cache.k, 1)
+        if cache.k_scale.KIND != "token":
+            main *= static_scales(cache.k_scale, task.kv_h, task.kv_h + 1, cache.k, 1)
         main, extra, step = split_rows(main, cache.TO_INT)
         scale = step[:, None]
     return Queries(main, extra, scale)
@@ -235,8 +235,8 @@ def paged_forward(
 
         if cache.PV == "pairs":
             acc = tl.reshape(tl.join(acc, acc_odd), (ROWS, out.COLS))
-        if cache.v_scale.KIND == "channel":
-            acc *= channel_scales(cache.v_scale, task.kv_h, task.kv_h + 1, out, 1)
+        if cache.v_scale.KIND is not None and cache.v_scale.KIND != "token":
+            acc *= static_scales(cache.v_scale, task.kv_h, task.kv_h + 1, out, 1)
         sink = None
         if sinks_ptr is not None:
             sink = load_per_head(sinks_ptr, grouping, task) + tl.where(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ascend_attn.tiles.records import helper, kernel
+from ascend_attn.tiles.records import Indices, helper, kernel
 from ascend_attn.tiles.schedule import clamp
 from ascend_attn.tiles.sequences import ALIGNMENT, FIRST_BLOCK, HIDDEN, INNER, OUTER, SPAN
 
@@ -15,8 +15,8 @@ class Side(NamedTuple):
     """The queries or the keys of packed sequences."""
 
     total: tl.int32
-    starts_ptr: tl.tensor = None
-    used_ptr: tl.tensor = None
+    starts_ptr: Indices = None
+    used_ptr: Indices = None
 
 
 class Listing(NamedTuple):

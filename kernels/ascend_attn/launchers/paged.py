@@ -31,7 +31,8 @@ from ascend_attn.tiles.paging import Paging
 from ascend_attn.tiles.sequences import Batch
 
 # A call's "length" is its rows: the query tokens of a request times the heads of a group.
-_CLASSES: dict[str, Any] = {"masks": ("causal",), "lengths": (("short", 0), ("long", 17))}
+LONG_ROWS = 17
+_CLASSES: dict[str, Any] = {"masks": ("causal",), "lengths": (("short", 0), ("long", LONG_ROWS))}
 _ROWS, _KEYS = (16, 32, 64, 128), (16, 32, 64, 128, 256)
 PAGED = Tunable("paged_attention", _ROWS, _KEYS, head_dims=(128, 256, 512), **_CLASSES)
 PAGED_INT8 = Tunable("paged_attention_int8", _ROWS, _KEYS[1:], head_dims=(128, 256), **_CLASSES)
@@ -82,7 +83,9 @@ class Paged:
         self.rows = self._rows_records(x, aligned)
         self._cache = self._cache_record(x)
         tunable = MLA if x.q_rope is not None else PAGED_INT8 if cache.is_int8 else PAGED
-        rows = self._group * requests.mean_tokens
+        # With batch_invariant, every step runs the one kernel that suits a long prompt.
+        self._tokens = MOST_TOKENS if problem.options.batch_invariant else requests.mean_tokens
+        rows = self._group * self._tokens
         self.run = Tuned(
             device, tunable.shape(x.q.dtype, problem.keys.widest, "causal", rows), self._bind
         )
@@ -148,7 +151,7 @@ class Paged:
         """The tasks of one split."""
         requests, problem = self._requests, self._requests.problem
         heads = min(triton.next_power_of_2(self._group), config.block_m)
-        if requests.mean_tokens == 1:
+        if self._tokens == 1:
             heads = config.block_m
         tokens = config.block_m // heads
         blocks = requests.cache.heads * triton.cdiv(self._group, heads)
@@ -251,14 +254,19 @@ def _made_ready(x: CacheInputs) -> CacheInputs:
         ("alibi_slopes", "sinks"), per_head
     )
     how |= dict.fromkeys(("k_scale", "v_scale"), dense_scale)
+    how["out"] = lambda out: out
     return CacheInputs._make(how.get(name, with_dense_rows)(t) for name, t in x._asdict().items())
+
+
+def _with_copy(x: CacheInputs, result: Result) -> Result:
+    return result if x.out is None else (x.out.copy_(result[0]), result[1])
 
 
 def plan_paged(
     device: Device, requests: Requests, x: CacheInputs
 ) -> Callable[[CacheInputs], Result]:
     if 0 in (*requests.problem.scores_shape, requests.batch, requests.cache.pages):
-        return lambda x: without_keys(requests.empty_outputs(x.q), x.sinks)
+        return lambda x: _with_copy(x, without_keys(requests.empty_outputs(x.q), x.sinks))
     if device.target.compiler == OLDEST:  # It does not finish compiling the kernel.
         raise RuntimeError(
             f"attention over a KV cache needs CANN {RELEASES['1.1'].cann} or later; this is the "
@@ -271,10 +279,13 @@ def plan_paged(
     plan = Paged(device, requests, ready := _made_ready(x))
     copies = any(map(operator.is_not, x, ready))
     rows, width = requests.rows, requests.cache.dim_v
+    is_dense = x.out is not None and x.out.is_contiguous() and x.out.data_ptr() % 16 == 0
 
     def attend(x: CacheInputs) -> Result:
-        out, lse = x.q.new_empty((*rows, width)), x.q.new_empty(rows, dtype=torch.float32)
+        out, lse = x.out, x.q.new_empty(rows, dtype=torch.float32)
+        if out is None or not is_dense or torch._C._is_alias_of(out, x.q):
+            out = x.q.new_empty((*rows, width))
         plan.run(_made_ready(x) if copies else x, out, lse, requests.problem.keys.length)
-        return out, lse.mT
+        return (out, lse.mT) if out is x.out else _with_copy(x, (out, lse.mT))
 
     return attend

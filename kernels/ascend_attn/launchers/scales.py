@@ -8,12 +8,12 @@ from ascend_attn.tiles.paging import Scales
 
 def dense_scale(scale: Tensor | None) -> Tensor | None:
     """Scales per channel are read as rows. Those per token may have any strides."""
-    return scale if scale is None or scale.dim() == 3 else with_dense_rows(scale)
+    return scale if scale is None or scale.dim() != 2 else with_dense_rows(scale)
 
 
 def scales_record(scale: Tensor | None, kind: str | None) -> Scales:
-    if scale is None:
-        return Scales(0, 0, 0, None)
+    if scale is None or kind == "tensor":
+        return Scales(0, 0, 0, kind)
     strides = live_strides(scale)
     page, row, head = strides if kind == "token" else (0, 0, strides[0])
     return Scales(b=page, h=head, s=row, KIND=kind)

@@ -33,8 +33,8 @@ def splitter(
 ) -> Callable[[int], int]:
     """Gives the splits for a number of keys. A request has so many `tasks` per split."""
     problem, on_cube = requests.problem, device.lowering.on_cube
-    if fixed := problem.options.num_splits:
-        return lambda keys: fixed
+    if problem.options.num_splits or problem.options.batch_invariant:
+        return lambda keys: problem.options.num_splits or 1
     if requests.full:
         fewest, slots = LONG_SPLIT, _TYPICAL_CUBE_CORES if on_cube else _TYPICAL_GPU_PROGRAMS
     else:

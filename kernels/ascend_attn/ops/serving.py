@@ -1,5 +1,6 @@
 """The ops on KV caches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +12,15 @@ from ascend_attn.ops.attention import define_attention
 from ascend_attn.ops.registry import define, refuse_gradients
 from ascend_attn.problems.kv_cache import check_append
 from ascend_attn.problems.options import CacheInputs, Options
-from ascend_attn.problems.requests import check_mla, check_paged
+from ascend_attn.problems.requests import Requests, check_mla, check_paged
 
 _REQUESTS = "Tensor cache_seqlens, Tensor? block_table=None, Tensor? cu_seqlens_q=None"
 _OPTIONS = ("causal", "window_left", "window_right", "softcap", "int? num_splits=None")
+_PAGED = (
+    f"Tensor q, Tensor k_cache, Tensor v_cache, {_REQUESTS}, Tensor? k_scale=None, "
+    "Tensor? v_scale=None, Tensor? alibi_slopes=None, Tensor? sinks=None"
+)
+_PAGED_OPTIONS = ("scale", *_OPTIONS, "batch_invariant")
 
 
 def _written(
@@ -28,24 +34,56 @@ def _append_kv(*tensors: Any) -> None:
     torch.autograd.graph.increment_version(_written(*tensors))
 
 
+def _fix_offset(written: Tensor) -> None:
+    """Make a view's sizes static, if its offset depends on dynamic ones.
+
+    Inductor (2.6 to 2.13) would write to offset 0 of such a view, as in kv[1].
+    """
+    offset: Any = written.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Atom:
+        for size in (*written.shape, *written.stride(), offset):
+            int(size)
+
+
 def _fake_append_kv(*tensors: Any) -> None:
     check_append(*tensors)
     for x in _written(*tensors):
-        # Inductor (2.6 to 2.13) writes to offset 0 of a view, such as kv[1], whose offset it has to
-        # compute from dynamic sizes. Asking for their values makes them static.
-        offset: Any = x.storage_offset()
-        if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Atom:
-            for size in (*x.shape, *x.stride(), offset):
-                int(size)
+        _fix_offset(x)
+
+
+def _plan_paged_into(*arguments: Any) -> Callable[[CacheInputs], Tensor]:
+    attend = plan_paged(*arguments)
+
+    def run(x: CacheInputs) -> Tensor:
+        out, lse = attend(x)
+        torch.autograd.graph.increment_version(out)
+        return lse
+
+    return run
+
+
+def _fake_paged_into(requests: Requests, x: Any) -> Tensor:
+    _fix_offset(x.out)
+    return requests.empty_outputs(x.q)[1]
 
 
 paged_attention = define_attention(
     "paged_attention",
-    f"Tensor q, Tensor k_cache, Tensor v_cache, {_REQUESTS}, Tensor? k_scale=None, "
-    "Tensor? v_scale=None, Tensor? alibi_slopes=None, Tensor? sinks=None",
-    ("scale", *_OPTIONS),
+    _PAGED,
+    _PAGED_OPTIONS,
     check_paged,
     plan_paged,
+    record=CacheInputs,
+    defaults=Options(causal=True),
+)
+paged_attention_into = define_attention(
+    "paged_attention_into",
+    f"Tensor(a!) out, {_PAGED}",
+    _PAGED_OPTIONS,
+    check_paged,
+    _plan_paged_into,
+    results="Tensor",
+    empty=_fake_paged_into,
     record=CacheInputs,
     defaults=Options(causal=True),
 )

@@ -27,7 +27,7 @@ class CacheSizes(NamedTuple):
     dim: int
     dim_v: int
     k_scale: str | None
-    """ "channel" or "token" for an int8 cache."""
+    """ "tensor", "channel" or "token" for an int8 cache."""
     v_scale: str | None
 
     @property
@@ -48,10 +48,14 @@ def _scale_kind(name: str, scale: Tensor | None, cache: Tensor) -> str | None:
             )
         return None
     shapes = {"channel": tuple(cache.shape[2:]), "token": tuple(cache.shape[:3])}
-    accepted = f"fp32 {shapes['channel']} per channel, or {shapes['token']} per token"
+    accepted = (
+        f"() or (1,) per tensor, {shapes['channel']} per channel, {shapes['token']} per token"
+    )
     if scale is None:
         raise ValueError(f"{name} is None, but the cache is int8; accepted: {accepted}")
-    check_like(name, scale, cache.device, torch.float32)
+    check_like(name, scale, cache.device, *FLOAT_DTYPES)
+    if tuple(scale.shape) in ((), (1,)):
+        return "tensor"
     kind = "channel" if scale.dim() == 2 else "token"
     if tuple(scale.shape) != shapes[kind]:
         raise ValueError(f"{name} has shape {tuple(scale.shape)}; accepted: {accepted}")
@@ -82,7 +86,7 @@ def check_cache(
     return CacheSizes(k.shape[0], k.shape[1], k.shape[2], k.shape[3], v.shape[3], *kinds)
 
 
-def _check_writable(name: str, tensor: Tensor, needs_dense_rows: bool) -> None:
+def check_writable(name: str, tensor: Tensor, needs_dense_rows: bool) -> None:
     expanded = any(n > 1 and s == 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     if (expanded and tensor.numel()) or (needs_dense_rows and not has_dense_rows(tensor)):
         rule = " and a dense last axis" if needs_dense_rows else ""
@@ -115,9 +119,9 @@ def check_append(
             check_shape(f"{name}_cache", stored, "in int8, [pages, page_size, Hkv, D]", *[None] * 4)
         axes = f"[*slots.shape, *{name}_cache.shape[2:]]"
         check_shape(name, new, axes, *slots.shape, *stored.shape[2:])
-        _check_writable(f"{name}_cache", stored, needs_dense_rows=True)
+        check_writable(f"{name}_cache", stored, needs_dense_rows=True)
         if scale is not None and kind == "token":
-            _check_writable(f"{name}_scale", scale, needs_dense_rows=False)
+            check_writable(f"{name}_scale", scale, needs_dense_rows=False)
     rows = slots.numel() * cache.heads
     if exceeds(rows, LARGEST_INDEX):
         raise ValueError(f"k has {rows} rows over all tokens and heads; accepted: up to 2^30")

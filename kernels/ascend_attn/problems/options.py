@@ -29,6 +29,7 @@ class Options(NamedTuple):
     block_q: int = 128
     block_k: int = 128
     """The sides of a block mask's blocks."""
+    batch_invariant: bool = False
     mask_gradient: bool = False
     all_keys: bool = False
     """Whether a backward pass has every key of its LSE. A step of ring attention has only some."""
@@ -74,3 +75,4 @@ class CacheInputs(NamedTuple):
     sinks: Tensor | None = None
     q_rope: Tensor | None = None
     rope_cache: Tensor | None = None
+    out: Tensor | None = None

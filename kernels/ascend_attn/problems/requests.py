@@ -21,7 +21,7 @@ from ascend_attn.problems.checks import (
     exceeds,
     shown,
 )
-from ascend_attn.problems.kv_cache import CacheSizes, check_cache, with_heads
+from ascend_attn.problems.kv_cache import CacheSizes, check_cache, check_writable, with_heads
 from ascend_attn.problems.options import CacheInputs, Options, Result
 
 PAGE_MULTIPLE = 16
@@ -115,7 +115,12 @@ def check_paged(x: CacheInputs, options: Options) -> Requests:
     assert x.v_cache is not None
     check_like("q", x.q, x.q.device, *FLOAT_DTYPES)
     cache = check_cache(x.q, x.k_cache, x.v_cache, x.k_scale, x.v_scale)
-    return _check_requests("q", x, cache, options)
+    requests = _check_requests("q", x, cache, options)
+    if x.out is not None:
+        check_like("out", x.out, x.q.device, x.q.dtype)
+        check_shape("out", x.out, "[*q.shape[:-1], Dv]", *requests.rows, cache.dim_v)
+        check_writable("out", x.out, needs_dense_rows=False)
+    return requests
 
 
 def check_mla(x: CacheInputs, options: Options) -> Requests:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ascend_attn.tiles.memory import Rows, load_rows
-from ascend_attn.tiles.records import helper
+from ascend_attn.tiles.records import Indices, helper
 from ascend_attn.tiles.schedule import clamp
 from ascend_attn.tiles.vendor import ascend
 
@@ -25,9 +25,9 @@ class Paging(NamedTuple):
     PAGE: tl.constexpr
     PIECE: tl.constexpr
     """How many keys are loaded at a time."""
-    table_ptr: tl.tensor = None
+    table_ptr: Indices = None
     """Without a table, each request has one page of its own."""
-    lengths_ptr: tl.tensor = None
+    lengths_ptr: Indices = None
     """Without lengths, each request fills its capacity."""
 
 
@@ -38,7 +38,7 @@ class Scales(NamedTuple):
     h: tl.int64
     s: tl.int64
     KIND: tl.constexpr
-    """Per "channel" or per "token". `None` for a float cache."""
+    """Per "tensor", "channel" or "token". `None` for a float cache."""
     ptr: tl.tensor = None
 
 
@@ -98,22 +98,28 @@ def token_scales(
     if AS_BLOCK:
         # In compiler 1.2.0 a strided row costs a vector core, and a strided vector overflows the
         # unified buffer. The first column of a block of 32-byte rows does neither.
-        cols = tl.arange(0, 8)[None, :]
+        cols = tl.arange(0, 256 // scales.ptr.dtype.element_ty.primitive_bitwidth)[None, :]
         valid = (lanes[:, None] < piece.count) & (cols < 1)
-        found = tl.sum(tl.load(corner + lanes[:, None] * scales.s + cols, valid, 0.0), 1)
+        block = tl.load(corner + lanes[:, None] * scales.s + cols, valid, 0.0)
+        found = tl.sum(block.to(tl.float32), 1)
     else:
-        found = tl.load(corner + lanes * scales.s, lanes < piece.count, 0.0)
+        found = tl.load(corner + lanes * scales.s, lanes < piece.count, 0.0).to(tl.float32)
     return found[None, :]
 
 
 @helper
-def channel_scales(
+def static_scales(
     scales: Scales, h: tl.tensor, heads: tl.tensor, cache: Rows, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """The scales of ROWS heads from `h` on, with a row for each head."""
-    return load_rows(
-        Rows(0, 0, scales.h, cache.WIDTH, cache.COLS, 1, ptr=scales.ptr), 0, 0, h, heads, ROWS
-    )
+    """The scales of ROWS heads from `h` on, with a row for each head; or the tensor's one scale."""
+    if scales.KIND == "tensor":  # Loaded as a row, so that a vector core converts it.
+        cols = tl.arange(0, 16)[None, :]
+        found = tl.sum(tl.load(scales.ptr + cols, cols < 1, 0.0).to(tl.float32), 1)[:, None]
+    else:
+        found = load_rows(
+            Rows(0, 0, scales.h, cache.WIDTH, cache.COLS, 1, ptr=scales.ptr), 0, 0, h, heads, ROWS
+        ).to(tl.float32)
+    return found
 
 
 @helper

@@ -23,6 +23,10 @@ import triton
 import triton.language as tl
 
 
+class Indices(tl.tensor):
+    """The annotation for a pointer to the caller's indices. Its alignment compiles nothing new."""
+
+
 def _is_record(kind: Any) -> bool:
     return isinstance(kind, type) and hasattr(kind, "_fields")
 
@@ -166,6 +170,7 @@ def kernel(function: Callable[..., None]) -> Any:
     scalars = [
         name
         for name in inspect.signature(plain).parameters
-        if not name.endswith("_ptr") and plain.__annotations__.get(name) is not tl.constexpr
+        if (kind := plain.__annotations__.get(name)) is Indices
+        or not (name.endswith("_ptr") or kind is tl.constexpr)
     ]
     return RecordFunction(plain, do_not_specialize=scalars)

@@ -1,12 +1,13 @@
 """One step of one layer, as both backends run it."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ascend_attn import paged_attention
+from ascend_attn import paged_attention, warmup
 
 
 @dataclass  # Not a named tuple: vLLM adds attributes to it, and reads its `fields`.
@@ -53,6 +54,7 @@ class Layer:
         sliding_window: int | None,
         logits_soft_cap: float | None,
         sinks: Tensor | None = None,
+        batch_invariant: bool = False,
         **others: Any,
     ) -> None:
         if unknown := [name for name, value in others.items() if value is not None]:
@@ -69,22 +71,32 @@ class Layer:
             None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
         )
         self.sinks = sinks  # Not copied: the weights are loaded into it later.
+        self.batch_invariant = batch_invariant
+        self._is_warm = False
 
     def attend(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch, out: Tensor
     ) -> Tensor:
-        """Fill `out`; the caches are [pages, page_size, Hkv, D] and hold this step's keys."""
-        out[: batch.tokens] = paged_attention(
+        """Fill `out`; the caches are [pages, page_size, Hkv, D] and hold this step's keys.
+
+        The first step compiles the kernels of all later ones.
+        """
+        attend = paged_attention if self._is_warm else functools.partial(warmup, paged_attention)
+        table = batch.table if self.batch_invariant else batch.used_table(k_cache.shape[1])
+        attend(
             q[: batch.tokens],
             k_cache,
             v_cache,
             batch.lengths,
-            batch.used_table(k_cache.shape[1]),
+            table,
             cu_seqlens_q=batch.starts,
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
             alibi_slopes=self.slopes,
             sinks=self.sinks,
+            out=out[: batch.tokens],
+            batch_invariant=self.batch_invariant,
         )
+        self._is_warm = True
         return out

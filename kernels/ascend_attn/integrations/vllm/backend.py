@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionImpl,
     AttentionMetadataBuilder,
@@ -44,7 +45,14 @@ class Impl(AttentionImpl):
     ) -> None:
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
-        self.layer = Layer(scale, alibi_slopes, sliding_window, logits_soft_cap, **extra)
+        self.layer = Layer(
+            scale,
+            alibi_slopes,
+            sliding_window,
+            logits_soft_cap,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            **extra,
+        )
 
     def caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         by_token = kv_cache.transpose(1, 2)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
@@ -59,7 +60,14 @@ class Impl(AscendAttentionBackendImpl):
         kv_sharing_target_layer_name: str | None,
         **extra: Any,
     ) -> None:
-        self.layer = Layer(scale, alibi_slopes, sliding_window, logits_soft_cap, **extra)
+        self.layer = Layer(
+            scale,
+            alibi_slopes,
+            sliding_window,
+            logits_soft_cap,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            **extra,
+        )
         super().__init__(
             num_heads,
             head_size,
@@ -91,7 +99,7 @@ class Impl(AscendAttentionBackendImpl):
 
 
 class AscendAttnNpuBackend(Support):
-    """Not derived from `AscendAttentionBackend`, whose claims, such as batch invariance, differ."""
+    """Not derived from `AscendAttentionBackend`, whose claims, such as KV cache dtypes, differ."""
 
     get_kv_cache_shape = staticmethod(AscendAttentionBackend.get_kv_cache_shape)
     get_runtime_shapes_and_dtypes = AscendAttentionBackend.get_runtime_shapes_and_dtypes

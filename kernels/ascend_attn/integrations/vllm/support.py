@@ -28,6 +28,10 @@ class Support(AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def refusals(cls, layer: Any) -> list[str]:
         """Why the layer that an `AttentionSelectorConfig` describes cannot be served."""
         reasons = []

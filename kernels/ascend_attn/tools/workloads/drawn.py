@@ -209,7 +209,9 @@ def _cached(op: str) -> Callable[[_Dice], Workload]:
             dim, kv_heads = dice.kernel.choice((512, 512, 256, 96)), 1
         else:
             dim, kv_heads = dice.dim(8, 256 if op == PAGED_INT8.name else 512), 2
-            features += dice.some(alibi=0.12, static=0.5 * (op == PAGED_INT8.name))
+            features += dice.some(alibi=0.12, invariant=0.15)
+            if op == PAGED_INT8.name:
+                features += dice.one(0.6, "static", "per_tensor") + dice.some(narrow_scales=0.4)
         heads = kv_heads * dice.kernel.choice((1, 3, 4, 8, 16))
         len_q = dice.kernel.choice((1, 1, 2, 3, 9, 21))
         is_wide = dice.kernel.random() < 0.3 and len_q * heads <= 64
@@ -224,7 +226,8 @@ def _cached(op: str) -> Callable[[_Dice], Workload]:
 def _append(dice: _Dice) -> Workload:
     heads, tokens = dice.kernel.choice((1, 2, 3, 8)), dice.length(1, 300)
     size = Size(dice.sizes.randint(1, 3), heads, heads, tokens, tokens, dice.dim(1, 256))
-    return Append(dice.dtype(), size, dice.kernel.choice(("float", "token", "channel")))
+    scales = dice.kernel.choice(("float", "token", "channel", "tensor"))
+    return Append(dice.dtype(), size, scales, dice.kernel.choice(("fp32", "fp16", "bf16")))
 
 
 def _merge(dice: _Dice) -> Workload:

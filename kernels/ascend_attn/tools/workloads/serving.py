@@ -13,7 +13,7 @@ from torch import Tensor
 import ascend_attn
 from ascend_attn.config.shapes import DTYPES, TUNABLES, ShapeClass
 from ascend_attn.launchers.append import APPEND
-from ascend_attn.launchers.paged import MLA, PAGED, PAGED_INT8
+from ascend_attn.launchers.paged import LONG_ROWS, MLA, PAGED, PAGED_INT8
 from ascend_attn.tools import reference
 from ascend_attn.tools.workloads.base import Floor, Size, Suite, Workload, seeded_normal
 
@@ -24,7 +24,11 @@ _CHECKED_REQUESTS = 3
 
 
 def _dequantized(cache: Tensor, scale: Tensor | None) -> Tensor:
-    return cache if scale is None else cache * (scale if scale.dim() == 2 else scale[..., None])
+    return (
+        cache
+        if scale is None
+        else cache * (scale[..., None] if scale.dim() == 3 else scale).float()
+    )
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Cached(Workload):
         rows = (
             self.size.len_q * self.size.heads // (1 if self.op == MLA.name else self.size.kv_heads)
         )
+        rows = LONG_ROWS if "invariant" in self.features else rows
         return TUNABLES[self.op].shape(DTYPES[self.dtype], self.size.dim, "causal", rows)
 
     @property
@@ -78,7 +83,9 @@ class Cached(Workload):
         for name in "kv" if self.op == PAGED_INT8.name else "":
             call[f"{name}_cache"] = (call[f"{name}_cache"] * 32).clamp(-127, 127).to(torch.int8)
             scales = normal(kv_heads, dim) if "static" in self.features else normal(*slots)
-            call[f"{name}_scale"] = (scales.abs() + 1) / 64
+            scales = normal(1) if "per_tensor" in self.features else scales
+            stored = dtype if "narrow_scales" in self.features else torch.float32
+            call[f"{name}_scale"] = ((scales.abs() + 1) / 64).to(stored)
         if "ragged" in self.features:
             call["q"] = call["q"].flatten(0, 1)
             call["cu_seqlens_q"] = torch.arange(batch + 1, dtype=torch.int32, device=device) * len_q
@@ -90,6 +97,7 @@ class Cached(Workload):
             "whole": {"num_splits": 1},
             "split": {"num_splits": 3},
             "hif8": {"p_format": "hif8"},
+            "invariant": {"batch_invariant": True},
         }
         for feature in self.features:
             call |= options.get(feature, {})
@@ -117,7 +125,7 @@ class Cached(Workload):
         def keys(name: str, b: int) -> Tensor:
             pages = call["block_table"][b].long() if self.page else slice(b, b + 1)
             scale = call.get(f"{name}_scale")
-            scale = scale if scale is None or scale.dim() == 2 else scale[pages]
+            scale = scale if scale is None or scale.dim() != 3 else scale[pages]
             x = _dequantized(call[f"{name}_cache"][pages], scale)
             return x.flatten(0, 1)[None, : int(call["cache_seqlens"][b])]
 
@@ -198,6 +206,11 @@ class CachedSuite(Suite):
         yield case(1, 16, "split", dtype="fp16")
         yield case(3, 0, "static", "window", "sinks")
         yield case(21, 64, "ragged", "softcap", *(() if op == MLA.name else ("alibi",)))
+        if op == PAGED.name:
+            yield case(1, 128, "ragged", "invariant")
+        if op == PAGED_INT8.name:
+            yield case(1, 128, "narrow_scales")
+            yield case(2, 128, "per_tensor", "narrow_scales", dtype="fp16")
 
     def floor(self, shape: ShapeClass) -> Floor:
         return Floor() if shape.dtype == "fp32" else Floor(True, True, True)
@@ -205,14 +218,16 @@ class CachedSuite(Suite):
 
 @dataclass(frozen=True)
 class Append(Workload):
-    """`size.len_q` new tokens a request. `scales` is "float", "token" or "channel"."""
+    """`size.len_q` new tokens a request. `scales` is "float", "token", "channel" or "tensor"."""
 
     dtype: str
     size: Size
     scales: str = "float"
+    scale_dtype: str = "fp32"
 
     def __str__(self) -> str:
-        return f"{APPEND.name} {self.dtype} {self.size} {self.scales}"
+        narrow = "" if self.scale_dtype == "fp32" else f" in {self.scale_dtype}"
+        return f"{APPEND.name} {self.dtype} {self.size} {self.scales}{narrow}"
 
     @property
     def shape(self) -> ShapeClass:
@@ -229,8 +244,10 @@ class Append(Workload):
             stored = dtype if self.scales == "float" else torch.int8
             call[f"{name}_cache"] = torch.zeros((*pages, *row), dtype=stored, device=device)
             if self.scales != "float":
-                sizes = row if self.scales == "channel" else (*pages, row[0])
-                call[f"{name}_scale"] = (normal(*sizes).abs() + 1) / 16
+                sizes = {"tensor": (1,), "channel": row, "token": (*pages, row[0])}[self.scales]
+                call[f"{name}_scale"] = ((normal(*sizes).abs() + 1) / 16).to(
+                    DTYPES[self.scale_dtype]
+                )
         return call
 
     def prepare(self, device: torch.device, values: bool = True) -> Callable[[], Any]:
@@ -245,8 +262,10 @@ class Append(Workload):
             want = torch.zeros(call[f"{name}_cache"].shape, device=device).flatten(0, 1)
             want[call["slots"]] = new
             got = _dequantized(call[f"{name}_cache"], scale).flatten(0, 1)
-            step = call[f"{name}_scale"] if self.scales == "channel" else new.abs().max() / 127
-            allowed = 1e-30 if scale is None else 0.501 * step
+            step = new.abs().max() / 127 if scale is None or scale.dim() == 3 else scale.float()
+            # A 16-bit scale per token is rounded too.
+            rounding = 1 + torch.finfo(DTYPES[self.scale_dtype]).eps
+            allowed = 1e-30 if scale is None else 0.501 * step * rounding
             errors.append(float(((got - want).abs() / allowed).max()))
         return reference.worst(errors)
 
@@ -267,6 +286,8 @@ class AppendSuite(Suite):
     def cases(self) -> Iterator[Workload]:
         for scales in ("float", "token", "channel"):
             yield Append("bf16", Size(2, 3, 3, 7, 7, 128), scales)
+        for scales, dtype in (("token", "fp16"), ("token", "bf16"), ("tensor", "bf16")):
+            yield Append("bf16", Size(2, 3, 3, 7, 7, 128), scales, dtype)
 
 
 SUITES = [*map(CachedSuite, (PAGED, PAGED_INT8, MLA)), AppendSuite(APPEND)]

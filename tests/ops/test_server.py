@@ -176,7 +176,7 @@ def test_a_draft_tree_is_verified_by_merging(backend):
     q, (k, v), sinks = batch.call["q"], randn(2, 3, 6, 2, 64, dtype=torch.float16), randn(4)
     past = batch.attend(causal=False, sinks=sinks)
     tree = flash_attention(q, k, v, sees, layout="BSHD", return_lse=True)
-    out, _ = merge_attention(*map(torch.stack, zip(past, tree, strict=True)), layout="BSHD")
+    out, _ = merge_attention(*zip(past, tree, strict=True), layout="BSHD")
     for b in range(3):
         (old_k, kept), (old_v, _) = batch._request(b, "k"), batch._request(b, "v")
         keys, values = torch.cat([old_k, k[b, None]], 1), torch.cat([old_v, v[b, None]], 1)

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from vllm import LLM, ModelRegistry, SamplingParams, _cpu_ops, envs
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.models.registry import _VLLM_MODELS
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -24,6 +25,8 @@ torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
 torch.library.impl("_C::init_cpu_memory_env", "CompositeImplicitAutograd", lambda nodes: None)
 # On x86, vLLM takes a model runner that needs triton-cpu.
 CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+# vLLM's batch-invariant matmuls and norms are kernels for a GPU.
+batch_invariant.enable_batch_invariant_mode = lambda: None
 sampled_logits = []
 
 

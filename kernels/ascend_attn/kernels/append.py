@@ -25,14 +25,22 @@ class Move(NamedTuple):
 
 
 @helper
+def _round_off(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Round away the last BITS bits. Compiler 1.0.0 would drop a conversion there and back."""
+    bits = x.to(tl.int32, bitcast=True)
+    return ((bits + (1 << (BITS - 1))) & -(1 << BITS)).to(tl.float32, bitcast=True)
+
+
+@helper
 def _narrow_scale(x: tl.tensor, scales: Scales) -> tl.tensor:
-    """Each row's scale in 16 bits. A tiny one is rounded up in fp16, whose steps are coarse."""
+    """Each row's scale, as a value that its 16-bit dtype holds exactly."""
     scale = row_maximum(tl.abs(x)) / 127.0
     if scales.ptr.dtype.element_ty == tl.float16:
-        scale = clip(scale + 2.0**-24, 0.0, 65504.0)
+        # The least step of fp16 is 2^-24, as is the step of fp32 at 0.5.
+        scale = (_round_off(clip(scale + 2.0**-24, 0.0, 65504.0), 13) + 0.5) - 0.5
     else:
-        scale += TINY
-    return scale.to(scales.ptr.dtype.element_ty)
+        scale = _round_off(scale + TINY, 16)
+    return scale
 
 
 @helper
@@ -51,10 +59,14 @@ def _append(
             x, scale = quantize_rows(x.to(tl.float32), TO_INT)
         else:
             scale = _narrow_scale(x.to(tl.float32), scales)
-            x = _quantize(x, scale.to(tl.float32)[:, None], TO_INT)
+            x = _quantize(x, scale[:, None], TO_INT)
         corner = scales.ptr + (move.page * scales.b + move.row * scales.s + move.h * scales.h)
         rows = tl.arange(0, ROWS)
-        tl.store(corner + rows * scales.h, scale, rows < move.heads - move.h)
+        tl.store(
+            corner + rows * scales.h,
+            scale.to(scales.ptr.dtype.element_ty),
+            rows < move.heads - move.h,
+        )
     elif scales.KIND is not None:
         scale = static_scales(scales, move.h, move.heads, cache, ROWS)
         x = _quantize(x, tl.where(scale == 0, float("inf"), scale), TO_INT)

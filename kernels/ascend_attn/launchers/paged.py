@@ -258,6 +258,10 @@ def _made_ready(x: CacheInputs) -> CacheInputs:
     return CacheInputs._make(how.get(name, with_dense_rows)(t) for name, t in x._asdict().items())
 
 
+def _memory(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
 def _with_copy(x: CacheInputs, result: Result) -> Result:
     return result if x.out is None else (x.out.copy_(result[0]), result[1])
 
@@ -283,7 +287,7 @@ def plan_paged(
 
     def attend(x: CacheInputs) -> Result:
         out, lse = x.out, x.q.new_empty(rows, dtype=torch.float32)
-        if out is None or not is_dense or torch._C._is_alias_of(out, x.q):
+        if out is None or not is_dense or _memory(out) == _memory(x.q):
             out = x.q.new_empty((*rows, width))
         plan.run(_made_ready(x) if copies else x, out, lse, requests.problem.keys.length)
         return (out, lse.mT) if out is x.out else _with_copy(x, (out, lse.mT))

@@ -22,9 +22,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-
-class Indices(tl.tensor):
-    """The annotation for a pointer to the caller's indices. Its alignment compiles nothing new."""
+Indices: Any = type("Indices", (), {})
+"""The annotation for a pointer to the caller's indices. Its alignment compiles nothing new."""
 
 
 def _is_record(kind: Any) -> bool:

@@ -55,6 +55,18 @@ class Lowering:
         """
         return options | {"set_workspace_multibuffer": 1} if self.options else options
 
+    def with_rows(self, options: dict[str, Any], rows: int) -> dict[str, Any]:
+        """The options for a loop whose tiles have so many rows.
+
+        Huawei's compiler halves the rows between the vector cores, and then cuts each half again.
+        Under 8 rows, a cut's fp32 value per row is not aligned, and the library turns to scalars.
+        """
+        cuts, most = (
+            (dict(self.options) | options).get("tile_mix_vector_loop", 1),
+            max(rows // 16, 1),
+        )
+        return options | {"tile_mix_vector_loop": most} if cuts > most else options
+
     def with_handovers(self, options: dict[str, Any], handovers: int) -> dict[str, Any]:
         """The options for a loop that hands over so many tiles in a row between cores.
 

@@ -135,6 +135,7 @@ class Paged:
         """The keys of a tile and of each of its pieces, and the compile options for them."""
         lowering, page = self._device.lowering, self._cache.paging.PAGE
         options, terms = dict(config.options), 1 + self._requests.cache.is_int8
+        options = lowering.with_rows(options, config.block_m)
         piece = math.gcd(page or 0, config.block_n)
         if lowering.on_cube:
             piece = min(piece, _LONGEST_PIECE)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from ascend_attn import devices, flash_attention
+from ascend_attn import BlockMask, devices, flash_attention
 from ascend_attn.compat import scaled_dot_product_attention
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.devices.cuda import cuda_target
@@ -107,6 +107,9 @@ def test_which_calls_take_the_paged_kernel():
     assert kernels_of(*qkv(17, 4096)) == kernels_of(q, k, v, randn(16, 4096)) == flash
     assert kernels_of(one, k, v, dropout_p=0.1) == kernels_of(one, k, v, p_format="hif8") == flash
     assert kernels_of(one, k, v, compiler="1.0") == flash
+    assert kernels_of(one, k, v, precision="fast") == split
+    blocks = BlockMask.from_blocks(torch.ones(1, 1, 1, 32, dtype=torch.bool, device=DEVICE))
+    assert kernels_of(one, k, v, block_mask=blocks) == flash
 
 
 @pytest.mark.parametrize(

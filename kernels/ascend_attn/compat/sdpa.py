@@ -121,7 +121,10 @@ def attend(
     if dropout_p != 0:
         options["dropout_p"] = dropout_p
     check_tensors(3, query=query, key=key, value=value)
-    outer = _outer_axes(query, key, value, typed("enable_gqa", enable_gqa, bool))
+    if _is_plain(query, key, value, mask, typed("enable_gqa", enable_gqa, bool)):
+        plain: Tensor = choice.attend(query, key, value, mask, **options)
+        return plain
+    outer = _outer_axes(query, key, value, enable_gqa)
     # torch.nn.attention.bias.CausalBias holds no data. Importing it would load torch._dynamo.
     if type(mask).__name__ == "CausalBias":
         align = _causal_bias_align(mask, is_causal, query.shape[-2], key.shape[-2])
@@ -145,6 +148,16 @@ def attend(
             mask = _four_axes(mask, batch, _heads(mask))
     out = choice.attend(q, k, v, mask, **options)
     return out if len(outer) == 2 else out.view(*outer, *out.shape[2:])
+
+
+def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Any, enable_gqa: bool) -> bool:
+    """Whether nothing has to be broadcast. In decode, the host's time is much of a call's."""
+    if mask is not None and (type(mask) is not Tensor or mask.dim() > 4):
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)
 
 
 def _causal_bias_align(bias: Any, is_causal: bool, len_q: int, len_k: int) -> str:

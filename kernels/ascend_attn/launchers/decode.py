@@ -65,34 +65,24 @@ class _Decode:
             self._shapes = (*x.q.shape[:3], keys.dim_v), (keys.batch, problem.heads, 1)
 
     def __call__(
-        self, x: CacheInputs, len_k: int, offset: int, strides: tuple[int, ...], **mask: Any
+        self, arguments: dict[str, Any], len_k: int, offset: int, strides: tuple[int, ...]
     ) -> Result:
-        problem, unit = self._problem, self._unit
+        """`arguments` has the kernel's tensors, and `strides` those of K and then of V."""
+        problem, unit, q = self._problem, self._unit, arguments["q"]
         if self._is_bhsd:
             k_b, k_h, k_s, _, v_b, v_h, v_s, _ = strides
             if problem.len_q > 1:
-                x = x._replace(q=x.q.transpose(1, 2))
+                arguments["q"] = q.transpose(1, 2)
         else:
             k_b, k_s, k_h, _, v_b, v_s, v_h, _ = strides
         overhang = offset if self._from_end else offset + problem.len_q - len_k
-        seen = len_k if problem.right is None else len_k + min(overhang + problem.right, 0)
-        out = x.q.new_empty(self._shapes[0])
-        lse = out.new_empty(self._shapes[1], dtype=torch.float32)
-        self._run(
-            x,
-            out,
-            lse,
-            max(seen, 0),
-            cache_paging_capacity=len_k,
-            grouping_overhang=overhang,
-            cache_k_b=k_b // unit,
-            cache_k_h=k_h // unit,
-            cache_k_s=k_s // unit,
-            cache_v_b=v_b // unit,
-            cache_v_h=v_h // unit,
-            cache_v_s=v_s // unit,
-            **mask,
-        )
+        seen = len_k if problem.right is None else max(len_k + min(overhang + problem.right, 0), 0)
+        arguments["cache_paging_capacity"], arguments["grouping_overhang"] = len_k, overhang
+        arguments["cache_k_b"], arguments["cache_v_b"] = k_b // unit, v_b // unit
+        arguments["cache_k_h"], arguments["cache_v_h"] = k_h // unit, v_h // unit
+        arguments["cache_k_s"], arguments["cache_v_s"] = k_s // unit, v_s // unit
+        out, lse = q.new_empty(self._shapes[0]), q.new_empty(self._shapes[1], dtype=torch.float32)
+        self._run(arguments, out, lse, seen)
         if problem.len_q == 1:
             return out, lse
         return out.transpose(1, 2).contiguous() if self._is_bhsd else out, lse.mT.contiguous()
@@ -130,20 +120,21 @@ def _decode(
     device, q_strides, strides = devices.of(q.device), q.stride(), k.stride() + v.stride()
     if device.target.compiler == OLDEST or not q_strides[3] == strides[3] == strides[7] == 1:
         return None
-    pointers, mask_kind, mask_h = {}, None, 0
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v}
+    mask_kind, mask_h = None, 0
     if mask is not None:
         if (mask_strides := _mask_strides(mask, len_q, len_k)) is None:
             return None
         mask_b, mask_h = mask_strides
         mask_kind = _lasting(mask, mask.shape[:-1]), mask_h == 0
         values = mask.view(torch.int8) if mask.dtype == torch.bool else mask
-        pointers = {"mask": values, "mask_b": mask_b, "mask_h": mask_h}
+        arguments |= {"mask": values, "mask_b": mask_b, "mask_h": mask_h}
 
     aligned = (strides[0] | strides[1] | strides[2] | strides[4] | strides[5] | strides[6]) & 7 == 0
     key = (
         device,
         lookup.current(),
-        *[item for item in options.items() if item[0] != "offset"],
+        *(options | {"offset": 0}).items(),
         q_strides,
         aligned,
         _lasting(q, q_shape),
@@ -158,8 +149,9 @@ def _decode(
         x = Inputs(q, k, v, mask, slopes, sinks)
         problem = check_flash(x, Options(**options))
         plan = _plans.keep(key, _Decode(device, problem, x, mask_h != 0, aligned))
-    inputs = CacheInputs(q, k, v, alibi_slopes=per_head(slopes), sinks=per_head(sinks))
-    return plan(inputs, len_k, offset, strides, **pointers)
+    if slopes is not None or sinks is not None:
+        arguments |= {"slopes": per_head(slopes), "sinks": per_head(sinks)}
+    return plan(arguments, len_k, offset, strides)
 
 
 def with_decode(flash: Callable[..., Result]) -> Callable[..., Result]:

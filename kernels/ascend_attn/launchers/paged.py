@@ -39,6 +39,16 @@ PAGED_INT8 = Tunable("paged_attention_int8", _ROWS, _KEYS[1:], head_dims=(128, 2
 MLA = Tunable("mla_attention", _ROWS, _KEYS, head_dims=(512,), **_CLASSES)
 
 _WIDEST_WINDOW = 4 * MOST_TOKENS  # A wider side hides nothing.
+_RENAMED = {
+    "k_cache": "k",
+    "v_cache": "v",
+    "rope_cache": "cache_rope",
+    "cache_seqlens": "lengths",
+    "block_table": "table",
+    "cu_seqlens_q": "starts",
+    "alibi_slopes": "slopes",
+}
+_POINTERS = tuple(_RENAMED.get(name, name) for name in CacheInputs._fields)
 _NO_MASK = KeyMask(0, 0, False)
 _MOST_DOTS = 4  # For a tile's scores. Each is unrolled, and Ascend's compile time grows steeply.
 _LONGEST_PIECE = 128  # When the dot of a longer one shrinks, Huawei's library overflows L0B.
@@ -63,8 +73,9 @@ def _copy_by_token(target: Tensor, x: Tensor, requests: Requests) -> None:
 class Paged:
     """The plan for a call that has scores, and tensors that the kernel can read.
 
-    `run(x, out, lse, keys, **changes)` fills dense results, whose rows are in the order of
-    `requests.rows`. It splits for so many `keys`. The `changes` are arguments of the kernel.
+    `run(arguments, out, lse, keys)` fills dense results, whose rows are in the order of
+    `requests.rows`. It splits for so many `keys`. `arguments` has the kernel's inputs and any
+    scalars that differ from the plan's.
     """
 
     def __init__(
@@ -198,10 +209,10 @@ class Paged:
         each = blocks * triton.cdiv(requests.mean_tokens, tokens)
         splits_for = splitter(device, config, requests, each)
 
-        def run(x: CacheInputs, out: Tensor, lse: Tensor, keys: int, **changes: Any) -> None:
+        def run(arguments: dict[str, Any], out: Tensor, lse: Tensor, keys: int) -> None:
             splits, parts, lses = splits_for(keys), lse, lse
             # Only a float mask can move all of a row's scores so far that its LSE loses the sum.
-            gains = lse if "mask" in changes and changes["mask"].is_floating_point() else None
+            gains = lse if "mask" in arguments and arguments["mask"].is_floating_point() else None
             if splits > 1:
                 if splits * tasks > LARGEST_INDEX:
                     raise ValueError(
@@ -209,44 +220,38 @@ class Paged:
                     )
                 parts, lses = lse.new_empty(splits * rows * width), lse.new_empty(splits * rows)
                 gains = None if gains is None else lse.new_empty(splits * rows)
-                changes["grouping_splits"] = splits
-                changes["grouping_batch_tasks"] = splits * tasks
-                changes["grouping_batch_heads"] = splits * blocks
+                arguments["grouping_splits"] = splits
+                arguments["grouping_batch_tasks"] = splits * tasks
+                arguments["grouping_batch_heads"] = splits * blocks
             if requests.ragged:  # No task writes the tokens that belong to no request.
-                changes |= tables(Inputs(cu_seqlens_q=x.cu_seqlens_q, cu_seqlens_k=x.cu_seqlens_q))
+                starts = arguments.pop("starts")
+                arguments |= tables(Inputs(cu_seqlens_q=starts, cu_seqlens_k=starts))
                 lses.fill_(-math.inf)
                 if splits == 1:
                     out.zero_()
-            launch(
-                q=x.q,
-                q_rope=x.q_rope,
-                k=x.k_cache,
-                v=x.v_cache.view(torch.int16) if cache.PV == "pairs" else x.v_cache,  # type: ignore[union-attr]
-                cache_rope=x.rope_cache,
-                k_scale=x.k_scale,
-                v_scale=x.v_scale,
-                lengths=x.cache_seqlens,
-                table=x.block_table,
-                slopes=x.alibi_slopes,
-                sinks=x.sinks,
-                out=out,
-                parts=parts,
-                lse=lses,
-                gains=gains,
-                **changes,
-            )
+            launch(out=out, parts=parts, lse=lses, gains=gains, **arguments)
             if splits > 1:
                 merge(outs=parts, lses=lses, gains=gains, out=out, lse=lse, parts=splits)
 
-        def in_runs(x: CacheInputs, out: Tensor, lse: Tensor, keys: int, **changes: Any) -> None:
-            q = _in_runs(x.q, requests, grouping.HEADS)
-            q_rope = None if x.q_rope is None else _in_runs(x.q_rope, requests, grouping.HEADS)
+        def in_runs(arguments: dict[str, Any], out: Tensor, lse: Tensor, keys: int) -> None:
+            for name in arguments.keys() & {"q", "q_rope"}:
+                arguments[name] = _in_runs(arguments[name], requests, grouping.HEADS)
             results = out.new_empty((*runs, width)), lse.new_empty(runs)
-            run(x._replace(q=q, q_rope=q_rope), *results, keys, **changes)
+            run(arguments, *results, keys)
             _copy_by_token(out, results[0], requests)
             _copy_by_token(lse, results[1], requests)
 
-        return in_runs if grouping.IN_RUNS else run
+        # A call that does not compile is made again with a smaller config, so it works on a copy.
+        chosen = in_runs if grouping.IN_RUNS else run
+        return lambda arguments, out, lse, keys: chosen(arguments.copy(), out, lse, keys)
+
+    def pointers(self, x: CacheInputs) -> dict[str, Tensor]:
+        """The `arguments` of `run`."""
+        found = {name: t for name, t in zip(_POINTERS, x, strict=True) if t is not None}
+        found.pop("out", None)
+        if self._cache.PV == "pairs":
+            found["v"] = found["v"].view(torch.int16)
+        return found
 
 
 def _made_ready(x: CacheInputs) -> CacheInputs:
@@ -290,7 +295,9 @@ def plan_paged(
         out, lse = x.out, x.q.new_empty(rows, dtype=torch.float32)
         if out is None or not is_dense or _memory(out) == _memory(x.q):
             out = x.q.new_empty((*rows, width))
-        plan.run(_made_ready(x) if copies else x, out, lse, requests.problem.keys.length)
+        plan.run(
+            plan.pointers(_made_ready(x) if copies else x), out, lse, requests.problem.keys.length
+        )
         return (out, lse.mT) if out is x.out else _with_copy(x, (out, lse.mT))
 
     return attend

@@ -57,6 +57,9 @@ def _sage(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 def available() -> dict[str, Attend]:
     ours: dict[str, Attend] = {
         "flash": lambda q, k, v, causal: ascend_attn.flash_attention(q, k, v, causal=causal),
+        "fast": lambda q, k, v, causal: ascend_attn.flash_attention(
+            q, k, v, causal=causal, precision="fast"
+        ),
         "int8": lambda q, k, v, causal: ascend_attn.int8_attention(q, k, v, causal=causal),
         "int8, float PV": lambda q, k, v, causal: ascend_attn.int8_attention(
             q, k, v, causal=causal, pv="float"

@@ -12,6 +12,7 @@ from ascend_attn.tools.cli.common import table
 Rows = list[dict[str, Any]]
 _COLOURS = {
     "flash": "#0b62c4",
+    "fast": "#6fb1f5",
     "cuDNN SDPA": "#2e8b57",
     "FlexAttention": "#d9822b",
     "flash SDPA": "#777777",
@@ -52,11 +53,13 @@ def _grid(rows: Rows) -> str:
         [label, *(f"{results[label]['tflops']:.0f}" for results in kernels.values())]
         for label in ours
     ]
-    means = [
-        statistics.geometric_mean(r[x]["ms"] / ours[x]["ms"] for x in ours)
-        for r in kernels.values()
-    ]
-    body.append(["flash against it, geometric mean", *(f"{mean:.2f}x" for mean in means)])
+    for name in ("flash", "fast"):
+        own = kernels[name]
+        means = [
+            statistics.geometric_mean(r[x]["ms"] / own[x]["ms"] for x in own)
+            for r in kernels.values()
+        ]
+        body.append([f"{name} against it, geometric mean", *(f"{mean:.2f}x" for mean in means)])
     return table(["TFLOP/s", *kernels], body)
 
 

@@ -25,7 +25,7 @@ from ascend_attn.tools.timing import device_name, median_seconds
 
 Shape = tuple[int, int, int, int]
 GPU = torch.device("cuda", 0)
-FLOAT = ("flash", "flash SDPA", "cuDNN SDPA", "FlexAttention")
+FLOAT = ("flash", "fast", "flash SDPA", "cuDNN SDPA", "FlexAttention")
 INT8 = ("int8", "int8, float PV", "comfy-kitchen", "SageAttention 1")
 # 32k tokens of a model 2,048 wide.
 GRID = [
@@ -40,6 +40,7 @@ SINGLE = [
     ((1, 56, 53730, 128), False),
     ((1, 56, 80661, 128), False),
 ]
+HEAD_SIZES = [((2, 16, 8192, dim), False) for dim in (72, 80, 96, 160)]
 
 
 def inputs(shape: Shape) -> list[Tensor]:
@@ -137,7 +138,7 @@ def extra_megabytes() -> dict[str, float]:
 
 def compile_ahead(case: tuple[Shape, bool]) -> None:
     """Fill the disk caches, which takes FlexAttention some seconds a shape."""
-    for name in ("flash", "FlexAttention"):
+    for name in ("flash", "fast", "FlexAttention"):
         q, k, v = inputs(case[0])
         peers.available()[name](q, k, v, case[1])
 
@@ -157,7 +158,7 @@ def main() -> None:
         "torch": torch.__version__,
         "triton": triton.__version__,
     }
-    names = (*FLOAT[:3], *INT8)
+    names = (*FLOAT[:4], *INT8)
     results["single"] = [
         row for case in SINGLE[: 2 if arguments.quick else None] for row in compare(*case, names)
     ]
@@ -165,6 +166,7 @@ def main() -> None:
         with Workers(min(len(os.sched_getaffinity(0)), 12), timeout_s=300) as workers:
             list(workers.map(compile_ahead, GRID))
         results["grid"] = [row for case in GRID for row in compare(*case, FLOAT)]
+        results["head_sizes"] = [row for case in HEAD_SIZES for row in compare(*case, FLOAT[:4])]
         results["relative"] = relative_speeds()
         results["host_us"] = host_microseconds()
         results["extra_mb"] = extra_megabytes()

@@ -52,11 +52,11 @@ def flash_forward(
         for PHASE in tl.static_range(walk.PHASES):
             for index in range(count_phase(walk, task, PHASE)):
                 tile: Tile = phase_tile(walk, task, PHASE, index)
-                keys = load_inner(k, walk, task, tile)
+                keys = load_inner(k, walk, task, tile, PHASE)
                 scores = score(dot(queries, tl.trans(keys), None), scoring, walk, task, tile, PHASE)
                 weights, rescale, state = softmax_step(state, scores, scoring.exponent)
                 weights = round_and_drop(weights, weighting, walk, task, tile)
-                values = load_inner(v, walk, task, tile)
+                values = load_inner(v, walk, task, tile, PHASE)
                 acc = add_values(acc, rescale, weights, values, scoring.exponent)
 
         if weighting.seed_ptr is not None:

@@ -37,9 +37,10 @@ _TINY = tl.constexpr(1e-35)  # 255 over this is finite.
 
 @helper
 def _products(
-    queries: tl.tensor, k: Int8Keys, index: tl.tensor, N: tl.constexpr, convert: Conversions
+    queries: tl.tensor, k: Int8Keys, index: tl.tensor, TILES: tl.constexpr, convert: Conversions
 ) -> tl.tensor:
-    """The dot products with N keys from stored tile `index` on, but for the queries' scales."""
+    """The dot products with TILES stored tiles of keys, but for the queries' scales."""
+    N: tl.constexpr = TILES * KEY_TILE
     keys = load_block(k.ptr, index, KEY_TILE, N, k.COLS, k.LOAD)
     products = int_to_float(tl.dot(queries, tl.trans(keys)), convert.TO_FLOAT)
     return products * _per_key(k.scale_ptr, index, N)
@@ -62,16 +63,18 @@ def _integer_pv(
     weights *= _per_key(v.scale_ptr, index, N)
     top = larger(row_maximum(weights), least)
     p = round_to_int8(weights, (255.0 / top)[:, None], -128, convert.TO_INT)
-    if v.TRANSPOSED:
-        p = interleave_keys(p)
-        values = tl.trans(load_block(v.ptr, index, v.COLS, v.COLS, N, v.LOAD))
-    else:
-        values = load_block(v.ptr, index, KEY_TILE, N, v.COLS, v.LOAD)
     sums = load_per_column(v.sums_ptr, index, v.COLS)
     if N > KEY_TILE:
         sums += load_per_column(v.sums_ptr, index + 1, v.COLS)
-    offset = tl.broadcast_to(sums, (p.shape[0], v.COLS))
-    return int_to_float(tl.dot(p, values, offset, out_dtype=tl.int32), convert.TO_FLOAT), top
+    if v.TRANSPOSED:  # NVIDIA would not prefetch sums that the dot starts from.
+        values = tl.trans(load_block(v.ptr, index, v.COLS, v.COLS, N, v.LOAD))
+        pv = int_to_float(tl.dot(interleave_keys(p), values), convert.TO_FLOAT)
+        pv += int_to_float(sums, convert.TO_FLOAT)
+    else:
+        values = load_block(v.ptr, index, KEY_TILE, N, v.COLS, v.LOAD)
+        offset = tl.broadcast_to(sums, (p.shape[0], v.COLS))
+        pv = int_to_float(tl.dot(p, values, offset, out_dtype=tl.int32), convert.TO_FLOAT)
+    return pv, top
 
 
 @kernel
@@ -87,7 +90,6 @@ def int8_forward(
 ) -> None:
     """A task is BLOCK_M queries of one head."""
     M: tl.constexpr = walk.BLOCK_M
-    N: tl.constexpr = walk.BLOCK_N
     count, kv_heads = count_tasks(walk.batch), walk.batch.heads // walk.group
     for slot in range(tl.program_id(0), count, tl.num_programs(0)):
         task: Task = pick_task(walk, slot, count)
@@ -107,15 +109,15 @@ def int8_forward(
             for index in range(count_phase(walk, task, PHASE)):
                 tile: Tile = phase_tile(walk, task, PHASE, index)
                 stored = start + tile.col // KEY_TILE
-                scores = _products(queries, k, stored, N, convert)
+                scores = _products(queries, k, stored, walk.JOINED if PHASE == 0 else 1, convert)
                 if not scoring.exponent.SCALES:
                     scores *= row_scale[:, None]
                 if k.bias_ptr is not None:
-                    scores += _per_key(k.bias_ptr, stored, N)
+                    scores += _per_key(k.bias_ptr, stored, scores.shape[1])
                 scores = add_biases(scores, scoring, walk, task, tile, PHASE)
                 weights, rescale, state = softmax_step(state, scores, scoring.exponent)
                 if v.scale_ptr is None:
-                    values = load_block(v.ptr, stored, KEY_TILE, N, v.COLS, v.LOAD)
+                    values = load_block(v.ptr, stored, KEY_TILE, scores.shape[1], v.COLS, v.LOAD)
                     acc = add_values(acc, rescale, weights, values, scoring.exponent)
                 elif scoring.exponent.SHIFT == "none":
                     pv, step = _integer_pv(weights, v, stored, _TINY, convert)

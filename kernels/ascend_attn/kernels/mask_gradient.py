@@ -61,7 +61,8 @@ def flash_backward_mask(
             tile: Tile = tile_at(walk, task, h, k_block * N)
             if walk.blocks.lists_ptr is not None:
                 block = tile.col // walk.blocks.WIDTH
-                tile.count *= kept_between(walk.blocks, task.b, h, task.row, block, block + 1)[1]
+                _, is_kept = kept_between(walk.blocks, task.b, h, task.row, block, block + 1)
+                tile = tile._replace(valid=tile.valid * is_kept)
 
             queries, keys = load_outer(q, walk, task), load_inner(k, walk, task, tile)
             d_result, values = load_outer(d_out, walk, task), load_inner(v, walk, task, tile)

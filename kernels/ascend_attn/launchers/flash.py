@@ -1,5 +1,6 @@
 """Launching flash attention's forward pass, on a dense batch or on packed sequences."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -64,6 +65,7 @@ class _Flash:
             tunable, kind = SPARSE, kind if kind in SPARSE.masks else "dense"
         wants_speed = problem.options.precision == "fast" and x.q.dtype != torch.float32
         self._fast = wants_speed and has_light_scores(problem, x)
+        self._joins = tunable is not DROPOUT
         self._passes = []
         for lengths in passes(device.lowering, tunable, problem):
             shape = tunable.shape(x.q.dtype, problem.keys.widest, kind, lengths.typical)
@@ -87,14 +89,18 @@ class _Flash:
     def _bind(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
         config, lowering = within_blocks(problem, config), device.lowering
+        # Half-width tiles at the edges waste less work, and leave room for their masks.
+        joined = 1 + (lowering.on_cube and config.bypass and config.block_n > 64 and self._joins)
+        config = dataclasses.replace(config, block_n=config.block_n // joined)
         load, options = self._streams.load(config, lengths)
+        options = lowering.with_rows(options, config.block_m)
         out, _ = problem.empty_outputs(like.q)
         loads = {"k": load, "v": load}
         rows = rows_records(lowering, problem.layout, loads, q=like.q, k=like.k, v=like.v, out=out)
         walk = records.walk(problem, config, 1 if load == "whole" else config.block_n)
 
         def bind(scoring: Scoring) -> Launch:
-            shared = records.in_phases(lowering, problem, walk, scoring)
+            shared = records.in_phases(lowering, walk, scoring, joined)
             weighting = records.weighting(problem)
             return device.bind(
                 flash_forward, "cube", options, **rows, **shared, weighting=weighting

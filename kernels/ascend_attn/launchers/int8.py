@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,17 +53,11 @@ class _Int8:
         self._quick = shape.length == "long" and wide_weights and has_light_scores(problem, x)
         self._run = Tuned(device, shape, self._bind)
 
-    def _fitted(self, config: Config) -> Config:
-        """A tile is one stored tile of keys, or two where they surely lie inside the head."""
-        problem, config = self._problem, within_blocks(self._problem, config)
-        in_pairs = self._quick and self._device.lowering.on_cube and not problem.packed
-        in_pairs &= problem.mask_blocks is None and self._like.attn_mask is None
-        width = max(config.block_n, KEY_TILE) if in_pairs else KEY_TILE
-        return dataclasses.replace(config, block_n=width)
-
     def _bind(self, config: Config) -> Callable[..., None]:
         device, problem, lowering = self._device, self._problem, self._device.lowering
-        config = self._fitted(config)
+        config = within_blocks(problem, config)
+        joined = max(config.block_n // KEY_TILE, 1)
+        config = dataclasses.replace(config, block_n=KEY_TILE)
         load = "descriptor" if config.descriptors and lowering.descriptors else "whole"
         k, v = buffer_records(lowering, problem.keys, problem.options.pv, load)
         # Whole blocks for this kernel and for the quantiser, whose blocks divide a key tile.
@@ -78,20 +71,19 @@ class _Int8:
             return device.bind(
                 int8_forward,
                 "cube",
-                dict(config.options),
+                lowering.with_rows(dict(config.options), config.block_m),
                 q=q,
                 k=k,
                 v=v,
                 out=out["out"]._replace(COLS=v.COLS),
-                **records.in_phases(lowering, problem, walk, scoring._replace(exponent=exponent)),
+                **records.in_phases(lowering, walk, scoring._replace(exponent=exponent), joined),
                 convert=Conversions(lowering.to_float, lowering.to_int),
             )
 
         exponent = Exponent(SCALES=scales)
-        plain = config
         if self._quick:
             # The second launch seldom has work, so it takes the form that fits most easily.
-            plain = dataclasses.replace(config, block_n=KEY_TILE, bypass=not lowering.on_cube)
+            plain = dataclasses.replace(config, bypass=not lowering.on_cube)
             quick = bind(config, exponent._replace(SHIFT="none"))
             launch = with_redo(device, problem, config, quick, bind(plain, exponent))
         else:
@@ -101,22 +93,20 @@ class _Int8:
         v_block = (v.COLS, KEY_TILE) if v.TRANSPOSED else (KEY_TILE, v.COLS)
 
         def run(x: Inputs, kv: Quantized, result: Result) -> None:
-            stored: dict[str, Any] = {"k": kv.k, "v": kv.v, "k_scale": kv.k_scale}
+            stored = {"k": kv.k, "v": kv.v, "k_scale": kv.k_scale}
             if load == "descriptor":
                 stored["k"] = describe_blocks(kv.k, KEY_TILE, k.COLS)
                 stored["v"] = describe_blocks(kv.v, *v_block)
             if problem.options.pv == "int8":
                 stored |= {"v_scale": kv.v_scale, "v_sums": kv.v_sums}
                 stored |= {"v_size": kv.v_size, "v_mean": kv.v_mean}
-            if plain.block_n != config.block_n:
-                stored["first"] = masks.bias_pointers(device, problem, x, config)
             launch(
                 **quantize_q(x, kv.k_mean),
                 **stored,
                 k_bias=kv.key_bias if self._key_bias else None,
                 out=result[0],
                 lse=result[1],
-                **masks.bias_pointers(device, problem, x, plain),
+                **masks.bias_pointers(device, problem, x, config),
                 **tables(x),
             )
 

@@ -73,11 +73,11 @@ def scoring(
     )
 
 
-def in_phases(lowering: Lowering, problem: Problem, walk: Walk, scoring: Scoring) -> dict[str, Any]:
+def in_phases(lowering: Lowering, walk: Walk, scoring: Scoring, joined: int) -> dict[str, Any]:
     """A forward kernel's two records. A branch stops Ascend's pipelining, but two loops do not."""
     if lowering.on_cube and scoring.edges.WHEN == "crossed":
-        is_narrow = problem.mask_blocks is not None and walk.blocks.WIDTH < walk.BLOCK_N
-        walk = walk._replace(PHASES=1 if is_narrow else 2)
+        if walk.blocks.WIDTH is None or walk.blocks.WIDTH >= walk.BLOCK_N:
+            walk = walk._replace(PHASES=2, JOINED=joined)
         scoring = scoring._replace(edges=Edges("all"))
     return {"walk": walk, "scoring": scoring}
 

@@ -70,6 +70,12 @@ class _SpellOut(ast.NodeTransformer):
                 plain += self._spread(
                     [x if isinstance(x, ast.expr) else ast.Constant(x) for x in fields]
                 )
+            elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "_replace":
+                owner, given = node.func.value, {x.arg: x.value for x in node.keywords}  # type: ignore[attr-defined]
+                names = self._records[owner.id]._fields
+                plain += self._spread(
+                    [given.get(x, ast.Attribute(owner, x, ast.Load())) for x in names]
+                )
             elif isinstance(node := self.visit(node), ast.Name) and node.id in self._records:
                 names = _leaves(node.id, self._records[node.id])
                 plain += [ast.copy_location(ast.Name(name, node.ctx), node) for name, _ in names]

@@ -107,15 +107,15 @@ def _load_dense(
 
 
 @helper
-def _load_bias(mask: Mask, walk: Walk, task: Task, tile: Tile) -> tl.tensor:
-    M: tl.constexpr = walk.BLOCK_M
-    N: tl.constexpr = walk.BLOCK_N
+def _load_bias(
+    mask: Mask, task: Task, tile: Tile, M: tl.constexpr, N: tl.constexpr, GRAIN: tl.constexpr
+) -> tl.tensor:
     head = task.b * mask.b + tile.h * mask.h
     if mask.KIND == "direct":
         bias = load_direct(mask.ptr + (head + tile.col), N)[None, :]
     elif mask.KIND == "columns":
-        # `head` is a multiple of N. Saying so lets NVIDIA load values in pairs.
-        bias = tl.load(mask.ptr + (head // N * N + tile.col) + tl.arange(0, N))[None, :]
+        # `head` is a multiple of GRAIN. Saying so lets NVIDIA load values in pairs.
+        bias = tl.load(mask.ptr + (head // GRAIN * GRAIN + tile.col) + tl.arange(0, N))[None, :]
     elif mask.KIND == "rows":
         bias = tl.load(mask.ptr + (head + task.row) + tl.arange(0, M))[:, None]
     elif mask.KIND == "dense":
@@ -150,13 +150,13 @@ def add_biases(
         slope = tl.load(scoring.shaping.slopes_ptr + task.b * scoring.shaping.slopes_b + tile.h)
         scores = add_alibi(scores, slope, walk.position + ahead)
     if scoring.mask.ptr is not None:
-        scores += _load_bias(scoring.mask, walk, task, tile)
+        scores += _load_bias(scoring.mask, task, tile, walk.BLOCK_M, scores.shape[1], walk.BLOCK_N)
     if walk.blocks.lists_ptr is not None:
         if walk.blocks.WIDTH < walk.BLOCK_N:
             cols = tl.arange(0, walk.BLOCK_N).to(tl.float32)
             scores += tl.where(cols < tile.skipped.to(tl.float32), NEG_INF, 0.0)[None, :]
     if PHASE == walk.PHASES - 1:
-        scores = mask_edges(scores, scoring.edges, ahead, tile.count, walk.first, walk.last)
+        scores = mask_edges(scores, scoring.edges, ahead, tile.valid, walk.first, walk.last)
     return scores
 
 

@@ -108,7 +108,7 @@ def _finish_unshifted(
     total: tl.tensor, acc: tl.tensor, sink: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     whole = total if sink is None else total + tl.exp(sink)
-    result = acc * (SIGN / whole)[:, None]
+    result = acc * (1.0 / whole * SIGN)[:, None]
     safe = (total > _LEAST_TOTAL) & (whole < _MOST_TOTAL)
     return result, tl.where(safe, tl.log(whole), _NAN) + tl.sum(
         result, 1

@@ -49,6 +49,8 @@ class Walk(NamedTuple):
 
     Huawei's compiler overlaps the loads of only the first loop with its arithmetic.
     """
+    JOINED: tl.constexpr = 1
+    """How many full tiles that first loop takes as one."""
     done_ptr: tl.tensor = None
     """A mark per block of rows. Only those with a 0 are computed."""
 
@@ -77,7 +79,7 @@ class Tile(NamedTuple):
     source: tl.tensor
     """The head that the columns belong to."""
     col: tl.tensor
-    count: tl.tensor
+    valid: tl.tensor
     """How many of its columns are valid."""
     skipped: tl.tensor
     """How many of those lie before the block that it stands for, if a block is the narrower."""
@@ -107,9 +109,8 @@ def make_task(walk: Walk, b: tl.tensor, h: tl.tensor, row: tl.tensor) -> Task:
 @helper
 def _only_if(task: Task, wanted: tl.tensor) -> Task:
     """The task, or else one with no rows and no tiles."""
-    task.row, task.rows = tl.where(wanted, task.row, 0), tl.where(wanted, task.rows, 0)
-    task.tiles = tl.where(wanted, task.tiles, 0)
-    return task
+    taken = wanted.to(tl.int32)
+    return task._replace(row=task.row * taken, rows=task.rows * taken, tiles=task.tiles * taken)
 
 
 @helper
@@ -151,8 +152,7 @@ def _listed_tile(walk: Walk, task: Task, index: tl.tensor) -> Tile:
     # A part of the last block can lie past the end. It reads the last tile, and keeps none of it.
     tile: Tile = tile_at(walk, task, h, tl.minimum(start, task.end - 1))
     stop = tl.minimum(start + (WIDTH if WIDTH < N else N), task.end)
-    tile.count = tl.where(start < stop, stop - tile.col, 0)
-    return tile
+    return tile._replace(valid=tl.where(start < stop, stop - tile.col, 0))
 
 
 @helper
@@ -194,7 +194,7 @@ def _full_tiles(walk: Walk, task: Task) -> tuple[tl.tensor, tl.tensor]:
             count * (WIDTH // walk.BLOCK_N),
         )
     first = clamp(first, 0, task.tiles)
-    return first, clamp(count, 0, task.tiles - first)
+    return first, clamp(count, 0, task.tiles - first) // walk.JOINED * walk.JOINED
 
 
 @helper
@@ -203,7 +203,7 @@ def count_phase(walk: Walk, task: Task, PHASE: tl.constexpr) -> tl.tensor:
     count = task.tiles
     if walk.PHASES == 2:
         full = _full_tiles(walk, task)[1]
-        count = full if PHASE == 0 else count - full
+        count = full // walk.JOINED if PHASE == 0 else count - full
     return count
 
 
@@ -212,7 +212,10 @@ def phase_tile(walk: Walk, task: Task, PHASE: tl.constexpr, index: tl.tensor) ->
     """Tile number `index` of that loop."""
     if walk.PHASES == 2:
         first, full = _full_tiles(walk, task)
-        index += first if PHASE == 0 else tl.where(index < first, 0, full)
+        if PHASE == 0:
+            index = first + index * walk.JOINED
+        else:
+            index += tl.where(index < first, 0, full)
     return place_tile(walk, task, index)
 
 
@@ -223,9 +226,10 @@ def load_outer(x: Rows, walk: Walk, task: Task) -> tl.tensor:
 
 
 @helper
-def load_inner(x: Rows, walk: Walk, task: Task, tile: Tile) -> tl.tensor:
+def load_inner(x: Rows, walk: Walk, task: Task, tile: Tile, PHASE: tl.constexpr = 0) -> tl.tensor:
     """The rows of a tensor that are the tile's columns."""
-    return load_rows(x, task.cols_at, tile.source, tile.col, task.cols, walk.BLOCK_N)
+    N: tl.constexpr = walk.BLOCK_N * (walk.JOINED if PHASE == 0 else 1)
+    return load_rows(x, task.cols_at, tile.source, tile.col, task.cols, N)
 
 
 @helper

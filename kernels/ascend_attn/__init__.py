@@ -22,6 +22,8 @@ from ascend_attn.api.serving import append_kv, mla_attention, paged_attention
 from ascend_attn.api.varlen import flash_attention_varlen, int8_attention_varlen
 from ascend_attn.api.warmup import warmup
 from ascend_attn.sparse.block_mask import BlockMask
+from ascend_attn.sparse.select import select_blocks
+from ascend_attn.sparse.video import video_order
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +41,9 @@ __all__ = [
     "paged_attention",
     "quantize_absmax",
     "quantize_kv",
+    "select_blocks",
     "softmax",
+    "video_order",
     "warmup",
 ]
 

@@ -243,6 +243,8 @@ def refusals_on_ranks():
     ]:
         with pytest.raises(ValueError, match=name):
             attention(2, **config)[0](x, x, x, **options)
+    with pytest.raises(ValueError, match="sparse"), override_sdpa(sparse=0.5):
+        attention(2)[0](x, x, x)
 
 
 def test_the_ring_refuses_by_name(ranks):

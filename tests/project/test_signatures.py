@@ -69,9 +69,10 @@ SCHEMAS["quantize_kv_centred"] = SCHEMAS["quantize_kv"]
 
 def test_the_public_names():
     assert " ".join(ascend_attn.__all__) == (
-        "QuantizedKV append_kv flash_attention flash_attention_varlen int8_attention "
+        "BlockMask QuantizedKV append_kv flash_attention flash_attention_varlen int8_attention "
         "int8_attention_prequantized int8_attention_varlen merge_attention mla_attention "
-        "normalize_rows paged_attention quantize_absmax quantize_kv softmax warmup"
+        "normalize_rows paged_attention quantize_absmax quantize_kv select_blocks softmax "
+        "video_order warmup"
     )
     assert callable(ascend_attn.compat.sageattn)
     assert callable(ascend_attn.distributed.context_parallel_attention)

@@ -18,6 +18,8 @@ LAYERS = [
     "ascend_attn.problems",
     "ascend_attn.launchers",
     "ascend_attn.ops",
+    "ascend_attn.api.arguments",
+    "ascend_attn.sparse",
     "ascend_attn.api",
     "ascend_attn",
     "ascend_attn.distributed",

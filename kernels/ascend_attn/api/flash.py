@@ -17,7 +17,7 @@ from ascend_attn.api.arguments import (
     number,
     typed,
 )
-from ascend_attn.api.blocks import add_block_options
+from ascend_attn.api.blocks import add_block_options, check_block_lengths
 from ascend_attn.api.keywords import FlashKeywords
 from ascend_attn.ops import flash as ops
 from ascend_attn.problems.flash import SEED_WORDS
@@ -130,5 +130,6 @@ def flash_attention(
     typed("return_lse", return_lse, bool)
     seed = add_weight_options(options, q, softcap, dropout_p, p_format, precision)
     blocks = add_block_options(options, block_mask)
+    check_block_lengths(block_mask, q, k, layout)
     result = ops.flash_attention(q, k, v, attn_mask, alibi_slopes, sinks, seed, *blocks, **options)
     return result if return_lse else result[0]

@@ -15,7 +15,7 @@ from ascend_attn.api.arguments import (
     refuse,
     typed,
 )
-from ascend_attn.api.blocks import add_block_options
+from ascend_attn.api.blocks import add_block_options, check_block_lengths
 from ascend_attn.api.keywords import Int8Keywords, PrequantizedKeywords
 from ascend_attn.ops import int8 as ops
 from ascend_attn.sparse.block_mask import BlockMask
@@ -86,6 +86,7 @@ def int8_attention(
     options = geometry(causal, align, scale, window, layout)
     typed("return_lse", return_lse, bool)
     blocks = add_block_options(options, block_mask)
+    check_block_lengths(block_mask, q, k, layout)
     result = ops.int8_attention(q, k, v, attn_mask, *blocks, pv=typed("pv", pv, str), **options)
     return result if return_lse else result[0]
 

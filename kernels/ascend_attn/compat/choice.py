@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import ascend_attn
+from ascend_attn.compat.sparsity import Sparsity
 from ascend_attn.problems.checks import LARGEST_INT8_DIM, shown
 
 
@@ -14,11 +15,20 @@ class Choice(NamedTuple):
 
     int8: bool = False
     fallback: bool = False
+    precision: str = "exact"
+    sparse: Sparsity | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
         """The arguments and the result are those of `flash_attention`."""
+        if self.sparse is not None and self.sparse.applies(q, k, mask):
+            return self.sparse.attend(self._call, q, k, v, mask, **options)
+        return self._call(q, k, v, mask, **options)
+
+    def _call(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Any:
         dropout_p = options.get("dropout_p", 0.0)
         if not self.int8 or (self.fallback and _is_beyond_int8(q, k, v, mask, dropout_p)):
+            if self.precision != "exact" and dropout_p == 0 and not needs_gradient(q, k, v, mask):
+                options["precision"] = self.precision
             return ascend_attn.flash_attention(q, k, v, mask, **options)
         if dropout_p != 0:
             raise ValueError(f"dropout_p is {shown(dropout_p)}; int8 attention accepts only 0")

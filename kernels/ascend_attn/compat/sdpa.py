@@ -5,14 +5,16 @@ import math
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ascend_attn.api.arguments import check_tensors, on_host, typed
+from ascend_attn.api.arguments import Precision, check_tensors, on_host, typed
 from ascend_attn.compat.choice import Choice
+from ascend_attn.compat.sparsity import checked_sparsity
+from ascend_attn.problems.checks import check_choice
 
 _NAME = "scaled_dot_product_attention"
 
@@ -43,7 +45,13 @@ def scaled_dot_product_attention(
 
 
 @contextlib.contextmanager
-def override_sdpa(int8: bool = False, *, fallback: bool = False) -> Iterator[None]:
+def override_sdpa(
+    int8: bool = False,
+    *,
+    precision: Precision = "exact",
+    sparse: float | Mapping[str, Any] | None = None,
+    fallback: bool = False,
+) -> Iterator[None]:
     """Route PyTorch's SDPA to `flash_attention`, or to `int8_attention`, in every thread.
 
     It reaches calls through `torch.nn.functional`, modules that imported the function under its
@@ -51,10 +59,23 @@ def override_sdpa(int8: bool = False, *, fallback: bool = False) -> Iterator[Non
 
     Args:
         int8: Whether to use `int8_attention`.
+        precision: That of `flash_attention`. A call with dropout or gradients stays exact.
+        sparse: The share of blocks to keep in long self-attention calls. Or a dict with `keep` or
+            `mass`, and optionally `always` and `block_size`, all as for `select_blocks`;
+            `min_length`, 4,096 by default; and `order`, the result of `video_order`.
         fallback: Whether a call that int8 cannot take goes to `flash_attention` and does not raise:
             one with a head size over 256, with dropout, or with an input that needs a gradient.
     """
-    choice = Choice(typed("int8", int8, bool), typed("fallback", fallback, bool))
+    check_choice("precision", typed("precision", precision, str), "exact", "fast")
+    sparsity = None if sparse is None else checked_sparsity(sparse)
+    choice = Choice(
+        typed("int8", int8, bool), typed("fallback", fallback, bool), precision, sparsity
+    )
+    if int8 and not fallback and precision != "exact":
+        raise ValueError(
+            f"precision is {precision!r}, which only flash attention takes; with int8=True it "
+            "needs fallback=True, and applies to the calls that fall back"
+        )
 
     def replacement(
         query: Tensor,

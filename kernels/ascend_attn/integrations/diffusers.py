@@ -33,6 +33,8 @@ def _native(**call: Any) -> Tensor:
     q, k, v = (_autocast(call[name]) for name in ("query", "key", "value"))
     mask, options = call["attn_mask"], {"scale": call["scale"], "layout": "BSHD"}
     choice = current_choice()
+    if choice.sparse is not None:
+        raise ValueError("override_sdpa has `sparse`, which ring attention does not take")
 
     # diffusers 0.43's ring applies a rank's own mask to the other ranks' keys, and its backward
     # pass sends the keys' gradients the wrong way round, which shows from three ranks on. It holds

@@ -1,0 +1,92 @@
+"""Block-sparse attention for those of a model's calls that are long self-attention."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_attn.api.arguments import check_tensors, integer, number, refuse
+from ascend_attn.problems.checks import INDEX_DTYPES, check_like, check_shape, shown
+from ascend_attn.sparse.grids import checked_block_size, with_four_axes
+from ascend_attn.sparse.select import checked_budget, select_blocks
+
+
+class Sparsity(NamedTuple):
+    """The keys of `override_sdpa`'s `sparse`."""
+
+    keep: float | None = None
+    mass: float | None = None
+    always: Tensor | None = None
+    block_size: tuple[int, int] = (128, 128)
+    min_length: int = 4096
+    order: tuple[Tensor, Tensor] | None = None
+
+    def applies(self, q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+        """The selection cannot weigh a float mask, or one that differs between queries or heads."""
+        if q.shape[2] != k.shape[2] or q.shape[2] < self.min_length:
+            return False
+        return mask is None or (
+            mask.dtype == torch.bool and with_four_axes(mask).shape[1:] == (1, 1, k.shape[2])
+        )
+
+    def attend(
+        self,
+        function: Callable[..., Tensor],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        **options: Any,
+    ) -> Tensor:
+        """Select blocks, and call `function`, `flash_attention` or the like, on them. In BHSD."""
+        if self.order is not None:
+            order = self.order[0]
+            check_like("sparse's order", order, q.device, *INDEX_DTYPES)
+            if options["causal"]:
+                raise ValueError("sparse has an order, which would change what a causal call sees")
+            if order.shape[0] != q.shape[2]:
+                raise ValueError(
+                    f"sparse has an order of {order.shape[0]} tokens; the call has {q.shape[2]}"
+                )
+            check_shape("value", v, "[B, Hkv, Sk, Dv]", None, None, q.shape[2], None)
+            q, k, v = (x.index_select(2, order) for x in (q, k, v))
+            mask = None if mask is None else mask.index_select(-1, order)
+        blocks = select_blocks(
+            q,
+            k,
+            keep=self.keep,
+            mass=self.mass,
+            always=self.always,
+            causal=options["causal"],
+            scale=options["scale"],
+            block_size=self.block_size,
+            key_mask=None if mask is None else with_four_axes(mask)[:, 0, 0],
+        )
+        out = function(q, k, v, mask, block_mask=blocks, **options)
+        return out if self.order is None else out.index_select(2, self.order[1])
+
+
+def checked_sparsity(sparse: Any) -> Sparsity:
+    if not isinstance(sparse, Mapping):
+        sparse = {"keep": number("sparse", sparse, "the share to keep, a dict or None")}
+    for key in sparse:
+        if key not in Sparsity._fields:
+            accepted = ", ".join(Sparsity._fields)
+            raise ValueError(f"sparse has the key {shown(key)}; accepted: {accepted}")
+    given = Sparsity(**sparse)
+    keep, mass = checked_budget(given.keep, given.mass)
+    check_tensors(0, always=given.always)
+    if given.order is not None:
+        is_pair = isinstance(given.order, (tuple, list)) and len(given.order) == 2
+        if not is_pair or not all(isinstance(x, Tensor) for x in given.order):
+            raise refuse("sparse's order", given.order, "(order, inverse), as from video_order")
+        for x in given.order:
+            check_like("sparse's order", x, given.order[0].device, *INDEX_DTYPES)
+            check_shape("sparse's order", x, "[tokens]", given.order[0].numel())
+    return given._replace(
+        keep=keep,
+        mass=mass,
+        block_size=checked_block_size(given.block_size),
+        min_length=integer("min_length", given.min_length, "an integer"),
+    )

@@ -1,0 +1,47 @@
+"""An order of a video's tokens in which each block holds neighbours in space and time."""
+
+import torch
+from torch import Tensor
+
+from ascend_attn.api.arguments import is_integer, refuse
+
+
+def video_order(
+    frames: int,
+    height: int,
+    width: int,
+    *,
+    tile: tuple[int, int, int] = (2, 8, 8),
+    device: torch.device | str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Group tokens, stored frame by frame and row by row, into 3-D tiles.
+
+    Whole tiles come first, so each of them starts at a multiple of the tile's size. The tiles that
+    the video's edges cut short follow them.
+
+    Args:
+        frames: The video's extent in tokens, as are `height` and `width`. An image has one frame.
+        tile: (frames, height, width) of a tile. The default fills a block of 128.
+        device: Where to put the results. They are computed on the host, so make them once.
+
+    Returns:
+        (order, inverse), both int64. `x[order]` is in tiles, and `x[order][inverse]` is `x`.
+    """
+    if not isinstance(tile, (tuple, list)) or len(tile) != 3:
+        raise refuse("tile", tile, "(frames, height, width)")
+    named = [("frames", frames), ("height", height), ("width", width)]
+    for name, size in [*named, *(("a side of tile", side) for side in tile)]:
+        if not is_integer(size):
+            raise refuse(name, size, "a positive integer")
+        if size < 1:
+            raise ValueError(f"{name} is {size}; accepted: a positive integer")
+
+    number = torch.zeros((), dtype=torch.int64, device="cpu")
+    is_cut = number.bool()
+    for size, side in zip((frames, height, width), tile, strict=True):
+        along = torch.arange(size, device="cpu") // side
+        number = number[..., None] * size + along
+        is_cut = is_cut[..., None] | (along >= max(size // side, 1))
+    order = (number + is_cut * number.numel()).flatten().argsort(stable=True)
+    device = torch.get_default_device() if device is None else device
+    return order.to(device), order.argsort().to(device)

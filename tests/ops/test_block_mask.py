@@ -1,0 +1,325 @@
+"""Making a `BlockMask`: from other masks, and by selection. No kernel runs here."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import flex_attention as flex
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ascend_attn import BlockMask, select_blocks, video_order
+from support.attention import DEVICE, LOWEST, qkv, randn
+from support.blocks import expanded, grid
+
+SMALL = (64, 64)
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor([[values]], dtype=dtype, device=DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_lists_drop_bad_repeated_and_unused_indices(dtype):
+    huge = torch.iinfo(dtype).max - 2**31 + 2 if dtype == torch.int64 else 2**31 - 1
+    indices = ints([[2, 0, 1], [-1, 3, 1], [2, 2, huge], [0, 1, 2], [0, 1, 2]], dtype)
+    mask = BlockMask.from_indices(indices, ints([2, 3, 3, -1, 99], dtype))
+    assert torch.equal(mask.keep, grid("x.x", ".x.", "..x", "...", "xxx"))
+
+
+def test_lists_may_be_narrower_than_the_keys():
+    mask = BlockMask.from_indices(ints([[4], [5]]), ints([1, 1]), (128, 64), lengths=(129, 257))
+    assert torch.equal(mask.keep, grid("....x", "....."))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32])
+def test_one_visible_score_keeps_its_block(dtype):
+    dense = torch.zeros(130, 300, dtype=torch.bool, device=DEVICE)
+    dense[63, 127] = dense[64, 128] = dense[129, 299] = True
+    if dtype != torch.bool:
+        dense = torch.where(dense, torch.finfo(dtype).min, -math.inf).to(dtype)
+    mask = BlockMask.from_mask(dense, (64, 128))
+    assert torch.equal(mask.keep, grid("x..", ".x.", "..x"))
+    assert mask.lengths == (130, 300)
+
+
+def test_an_expanded_mask_is_not_copied():
+    keys = torch.arange(2**16, device=DEVICE) < torch.tensor([[513], [1]], device=DEVICE)
+    mask = BlockMask.from_mask(keys[:, None, None].expand(2, 64, 2**16, -1), (512, 512))
+    assert mask.keep.shape == (2, 1, 128, 128)
+    assert mask.keep.sum((1, 2, 3)).tolist() == [256, 128]
+
+
+def flex_masks(mask_mod, len_q=300, len_k=300, batch=None, heads=None, size=64):
+    arguments = mask_mod, batch, heads, len_q, len_k, DEVICE.type
+    return flex.create_block_mask(*arguments, BLOCK_SIZE=size), flex.create_mask(*arguments)
+
+
+def same_document(*lengths):
+    documents = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(DEVICE)
+    return lambda b, h, q, k: documents[q] == documents[k]
+
+
+def causal(b, h, q, k):
+    return q >= k
+
+
+HONOURED = {
+    "causal": lambda: flex_masks(causal, size=(128, 64)),
+    "window": lambda: flex_masks(lambda b, h, q, k: (q - k <= 150) & (k - q <= 3)),
+    "diagonal": lambda: flex_masks(lambda b, h, q, k: q == k),
+    "bottom_right": lambda: flex_masks(lambda b, h, q, k: q + 200 >= k, len_q=100),
+    "documents": lambda: flex_masks(same_document(64, 128, 108)),
+    "causal_documents": lambda: flex_masks(flex.and_masks(causal, same_document(128, 172))),
+    "heads": lambda: flex_masks(lambda b, h, q, k: k // 64 == b + 2 * h, batch=2, heads=3),
+    "everything": lambda: flex_masks(flex.noop_mask),
+}
+REFUSED = {
+    "documents": lambda: same_document(100, 200),
+    "prefix": lambda: lambda b, h, q, k: (q >= k) | (k < 128),
+    "strictly_causal": lambda: lambda b, h, q, k: q > k,
+    "one_score": lambda: lambda b, h, q, k: (q != 299) | (k != 1),
+    "full_block_ahead": lambda: lambda b, h, q, k: (q >= k) | ((q < 64) & (k // 64 == 2)),
+    "window_by_head": lambda: lambda b, h, q, k: (q >= k) & (q - k <= 10 + h),
+}
+
+
+@pytest.mark.parametrize("case", HONOURED)
+def test_flex_masks_keep_their_meaning(case):
+    blocks, dense = HONOURED[case]()
+    mask = BlockMask.from_flex(blocks)
+    assert mask.lengths == dense.shape[2:]
+    assert torch.equal(expanded(mask, *mask.lengths), dense)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_other_partial_blocks_are_refused(case):
+    with pytest.raises(ValueError, match="mask_mod is neither causal nor a window"):
+        BlockMask.from_flex(flex_masks(REFUSED[case](), heads=2)[0])
+
+
+def test_a_listed_block_that_mask_mod_hides_is_dropped():
+    lists = ints([2, 1]), ints([[1, 0], [1, 0]])
+    plain = BlockMask.from_flex(flex.BlockMask.from_kv_blocks(*lists))
+    assert torch.equal(plain.keep, grid("xx", ".x")) and plain.window is None
+    masked = BlockMask.from_flex(flex.BlockMask.from_kv_blocks(*lists, mask_mod=causal))
+    assert torch.equal(masked.keep, grid("x.", ".x")) and masked.window == (None, 0)
+
+
+def selected(
+    q, k, keep=None, mass=None, always=None, causal=False, scale=None, size=SMALL, keys=None
+):
+    """`select_blocks`, one query block at a time."""
+    q, k = q.cpu().double(), k.cpu().double().repeat_interleave(q.shape[1] // k.shape[1], 1)
+    rows, columns = (torch.arange(x.shape[2]).split(n) for x, n in zip((q, k), size, strict=True))
+    kept = torch.zeros(*q.shape[:2], len(rows), len(columns), dtype=torch.bool)
+    always = kept.clone() if always is None else always.cpu().expand_as(kept)
+    for b, h, i in itertools.product(*map(range, kept.shape[:3])):
+        query = q[b, h, rows[i]].mean(0) * (q.shape[3] ** -0.5 if scale is None else scale)
+        weights, chosen = {}, set()
+        for j, block in enumerate(columns):
+            if (causal and block[0] > rows[i][-1]) or (
+                keys is not None and not keys[b, block].any()
+            ):
+                continue
+            weights[j] = len(block) * math.exp(query @ k[b, h, block].mean(0))
+            meets = block[0] <= rows[i][-1] and i * size[0] < (j + 1) * size[1]
+            if always[b, h, i, j] or (causal and j == 0):
+                chosen.add(j)
+            if meets and (causal or q.shape[2] == k.shape[2]):
+                chosen.add(j)
+        for j in sorted(weights, key=weights.get, reverse=True):
+            if keep is not None and len(chosen) >= round(keep * len(weights), 6):
+                break
+            if mass is not None and sum(map(weights.get, chosen)) >= mass * sum(weights.values()):
+                break
+            chosen.add(j)
+        kept[b, h, i, list(chosen)] = True
+    return kept.to(DEVICE)
+
+
+def blocky(length, heads, batch=2):
+    """Tokens whose blocks have distinct means."""
+    means = randn(batch, heads, length // 64 + 1, 8).repeat_interleave(64, 2)
+    return means[:, :, :length] + randn(batch, heads, length, 8)
+
+
+@pytest.mark.parametrize("budget", [{"keep": 0.4}, {"mass": 0.8}], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("len_q", "len_k", "size"),
+    [(640, 640, SMALL), (650, 650, (128, 64)), (700, 700, (64, 256)), (70, 900, (256, 64)),
+     (500, 200, SMALL), (5, 5, SMALL)],
+)  # fmt: skip
+def test_selection(len_q, len_k, size, causal, budget):
+    q, k = blocky(len_q, 4), blocky(len_k, 2)
+    mask = select_blocks(q, k, causal=causal, block_size=size, **budget)
+    assert torch.equal(mask.keep, selected(q, k, causal=causal, size=size, **budget))
+    assert (mask.block_size, mask.lengths) == (size, (len_q, len_k))
+
+
+@pytest.mark.parametrize("budget", [{"keep": 0.3}, {"mass": 0.7}], ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+def test_selection_with_every_option(causal, budget):
+    q, k = blocky(650, 2), blocky(650, 1)
+    always = randn(2, 11, 11) > 0.8
+    keys = torch.arange(650, device=DEVICE) >= torch.tensor([[0], [130]], device=DEVICE)
+    options = {"always": always, "causal": causal, "scale": -0.5, **budget}
+    views = q.transpose(1, 2), k.transpose(1, 2)
+    mask = select_blocks(*views, block_size=SMALL, layout="BSND", key_mask=keys, **options)
+    assert torch.equal(mask.keep, selected(q, k, keys=keys, **options))
+
+
+def test_the_ends_of_the_budgets():
+    q, k = 50 * blocky(100, 1), blocky(30 * 64, 1)
+
+    def counts(q, **budget):
+        return set(select_blocks(q, k, block_size=SMALL, **budget).keep.sum(3).flatten().tolist())
+
+    assert counts(q, keep=1) == counts(q, mass=1) == {30}
+    assert counts(q, keep=1e-9) == counts(q, mass=1e-9) == {1}
+    assert counts(q, keep=0.1) == counts(0 * q, keep=0.1) == counts(q * math.nan, keep=0.1) == {3}
+    assert select_blocks(q[:, :, :0], k, keep=0.5).keep.shape == (2, 1, 0, 15)
+    assert select_blocks(q, k[:, :, :0], mass=0.5).keep.shape == (2, 1, 1, 0)
+
+
+def builders():
+    q, k, _ = qkv(1000, 1000, 64, heads=2, kv_heads=1, dtype=torch.bfloat16)
+    indices, counts = ints([[1, 7], [0, 1]]), ints([2, 1])
+    dense = torch.where(randn(130, 200) > 3.5, LOWEST, -math.inf)
+    return {
+        "blocks": (BlockMask.from_blocks, [grid("x.", "xx")]),
+        "indices": (BlockMask.from_indices, [indices, counts]),
+        "mask": (BlockMask.from_mask, [dense]),
+        "keep": (lambda q, k: select_blocks(q, k, keep=0.3), [q, k]),
+        "causal": (lambda q, k: select_blocks(q, k, keep=0.5, causal=True), [q, k]),
+        "mass": (lambda q, k: select_blocks(q, k, mass=0.5), [q, k]),
+    }
+
+
+BUILDERS = ["blocks", "indices", "mask", "keep", "causal", "mass"]
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_building_reads_no_value_on_the_host(name):
+    build, tensors = builders()[name]
+    with FakeTensorMode() as mode:  # A fake tensor has no values to read.
+        build(*map(mode.from_tensor, tensors))
+
+
+def test_a_flex_mask_without_a_mask_mod_is_not_read_on_the_host():
+    blocks = flex.BlockMask.from_kv_blocks(ints([2, 1]), ints([[1, 0], [1, 0]]))
+    keep = torch.compile(lambda x: BlockMask.from_flex(x).keep, fullgraph=True, backend="aot_eager")
+    assert torch.equal(keep(blocks), grid("xx", ".x"))
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_compiled_function_returns_the_same_mask(name):
+    build, tensors = builders()[name]
+    torch.compiler.reset()
+    got = torch.compile(lambda *x: build(*x), fullgraph=True, backend="aot_eager")(*tensors)
+    assert repr(got) == repr(build(*tensors))
+    assert torch.equal(got.keep, build(*tensors).keep)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if not function.is_view:
+            self.calls.append((function.overloadpacket.__name__, args, result))
+        return result
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_building_avoids_what_cann_runs_on_the_ai_cpu(name):
+    build, tensors = builders()[name]
+    with Recorder() as recorder:
+        build(*tensors)
+    for op, args, result in recorder.calls:
+        if op in ("sort", "topk"):
+            assert args[0].is_floating_point()
+        elif op == "cumsum":
+            assert result.dtype != torch.int64
+        elif op.startswith("scatter"):
+            assert args[0].dtype in (torch.int8, torch.int32, torch.float32)
+            assert args[1] in (-1, args[0].dim() - 1)
+
+
+def test_selection_reads_q_and_k_once_and_copies_neither():
+    build, (q, k) = builders()["keep"]
+    with Recorder() as recorder:
+        build(q, k)
+    for x in (q, k):
+        readers = [
+            (op, args[0].numel())
+            for op, args, _ in recorder.calls
+            if isinstance(args[0], torch.Tensor)
+            and args[0].untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+        ]
+        assert {op for op, _ in readers} == {"mean"}
+        assert sum(size for _, size in readers) == x.numel()
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile", "whole"),
+    [((4, 16, 24), (2, 8, 8), 12), ((5, 7, 9), (2, 3, 4), 8), ((1, 4, 5), (2, 2, 2), 0)],
+)
+def test_video_tiles(shape, tile, whole):
+    order, inverse = video_order(*shape, tile=tile, device=DEVICE)
+    assert order.device.type == DEVICE.type
+    assert order[inverse].tolist() == inverse[order].tolist() == list(range(math.prod(shape)))
+    tiles = torch.stack(torch.unravel_index(order.cpu(), shape), 1) // torch.tensor(tile)
+    runs, sizes = tiles.unique_consecutive(dim=0, return_counts=True)
+    assert len(runs) == len(tiles.unique(dim=0))
+    assert (sizes[:whole] == math.prod(tile)).all() and (sizes[whole:] < math.prod(tile)).all()
+
+
+def select(q=(1, 2, 70, 8), k=(1, 2, 70, 8), **options):
+    return select_blocks(randn(*q), randn(*k), **{"keep": 0.5} | options)
+
+
+ERRORS = [
+    (lambda: BlockMask.from_blocks([[True]]), TypeError, "keep is"),
+    (lambda: BlockMask.from_blocks(grid("x").int()), TypeError, "keep has dtype"),
+    (lambda: BlockMask.from_blocks(grid("x")[0]), ValueError, "keep has shape"),
+    (lambda: BlockMask.from_blocks(grid("x"), 128), TypeError, "block_size is 128"),
+    (lambda: BlockMask.from_blocks(grid("x"), (128, 96)), ValueError, "accepted sides"),
+    (lambda: BlockMask.from_blocks(grid("x"), lengths=(128, 129)), ValueError, "any, 1, 2"),
+    (lambda: BlockMask.from_blocks(grid("x"), lengths=128), TypeError, "lengths is"),
+    (lambda: BlockMask.from_blocks(grid("x"), lengths=(-1, 1)), ValueError, "negative"),
+    (lambda: BlockMask.from_indices(ints([[0]]).float(), ints([1])), TypeError, "indices has"),
+    (lambda: BlockMask.from_indices(ints([[0]]), ints([1, 1])), ValueError, "counts has shape"),
+    (lambda: BlockMask.from_indices(ints([0]), ints([1])), ValueError, "indices has shape"),
+    (lambda: BlockMask.from_mask(ints([[1]])), TypeError, "attn_mask has dtype"),
+    (lambda: BlockMask.from_mask(randn(5)), ValueError, "attn_mask has shape"),
+    (lambda: BlockMask.from_flex(grid("x")), TypeError, "FlexAttention's BlockMask"),
+    (lambda: BlockMask.from_flex(flex_masks(causal, size=32)[0]), ValueError, "BLOCK_SIZE"),
+    (lambda: select(keep=None), ValueError, "exactly one"),
+    (lambda: select(mass=0.5), ValueError, "exactly one"),
+    (lambda: select(keep=0), ValueError, "keep is 0"),
+    (lambda: select(keep=8), ValueError, "keep is 8"),
+    (lambda: select(keep=None, mass=math.nan), ValueError, "mass is nan"),
+    (lambda: select(keep="0.5"), TypeError, "keep is"),
+    (lambda: select(q=(1, 3, 70, 8)), ValueError, "3 heads"),
+    (lambda: select(k=(1, 2, 70, 9)), ValueError, "k has shape"),
+    (lambda: select(q=(2, 70, 8)), ValueError, "q has shape"),
+    (lambda: select(layout="SBHD"), ValueError, "layout is"),
+    (lambda: select(scale=math.inf), ValueError, "scale is"),
+    (lambda: select(always=grid("xx")), ValueError, "always has shape"),
+    (lambda: select(always=ints([[1]])), TypeError, "always has dtype"),
+    (lambda: select(key_mask=randn(2, 70) > 0), ValueError, "key_mask has shape"),
+    (lambda: video_order(0, 8, 8), ValueError, "frames is 0"),
+    (lambda: video_order(1, 8.0, 8), TypeError, "height is"),
+    (lambda: video_order(1, 8, 8, tile=(8, 8)), TypeError, "tile is"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "text"), ERRORS, ids=[case[2] for case in ERRORS])
+def test_errors(call, error, text):
+    with pytest.raises(error, match=text):
+        call()

@@ -1,0 +1,147 @@
+"""Time block-sparse attention beside our dense kernel and FlexAttention on an NVIDIA GPU."""
+
+import argparse
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from ascend_attn import BlockMask, flash_attention, int8_attention, select_blocks
+from ascend_attn.tools import reference
+from ascend_attn.tools.cli.common import table
+from ascend_attn.tools.timing import device_name, median_seconds
+
+Calls = dict[str, Callable[[], Any]]
+GPU = torch.device("cuda", 0)
+HEADS, LENGTH, DIM, SIDE = 16, 32768, 128, 128
+SHARES = (0.5, 0.2, 0.1)
+
+
+def inputs(length: int = LENGTH) -> list[Tensor]:
+    return [torch.randn(1, HEADS, length, DIM, device=GPU, dtype=torch.bfloat16) for _ in range(3)]
+
+
+def random_blocks(share: float, length: int = LENGTH) -> Tensor:
+    """Each block is kept with this probability, so the rows are uneven."""
+    return torch.rand(1, HEADS, length // SIDE, length // SIDE, device=GPU) < share
+
+
+def flex_mask(keep: Tensor) -> flex.BlockMask:
+    """All blocks are full ones, which is FlexAttention's fastest case."""
+    counts = keep.sum(-1, dtype=torch.int32)
+    indices = keep.float().argsort(dim=-1, descending=True, stable=True).int()
+    return flex.BlockMask.from_kv_blocks(
+        torch.zeros_like(counts), torch.zeros_like(indices), counts, indices, SIDE
+    )
+
+
+def milliseconds(calls: Calls) -> dict[str, float]:
+    """The medians of alternating rounds, since a card's clock drifts with its power."""
+    rounds = [[median_seconds(call, GPU, 0.02) for call in calls.values()] for _ in range(3)]
+    return dict(
+        zip(calls, (statistics.median(x) * 1e3 for x in zip(*rounds, strict=True)), strict=True)
+    )
+
+
+def forward(function: Callable[..., Any], tensors: list[Tensor], mask: Any) -> Callable[[], Any]:
+    return functools.partial(function, *tensors, block_mask=mask)
+
+
+def backward(function: Callable[..., Any], tensors: list[Tensor], mask: Any) -> Callable[[], Any]:
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out = function(*leaves, block_mask=mask)
+    return functools.partial(
+        torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True
+    )
+
+
+def speeds(with_flex: bool) -> str:
+    tensors, keeps = inputs(), {share: random_blocks(share) for share in SHARES}
+    ours = {share: BlockMask.from_blocks(keep) for share, keep in keeps.items()}
+    kernels: dict[str, tuple[Any, dict[float, Any]]] = {
+        "flash": (flash_attention, ours),
+        "flash, fast": (functools.partial(flash_attention, precision="fast"), ours),
+        "int8": (int8_attention, ours),
+    }
+    if with_flex:
+        compiled = torch.compile(flex.flex_attention, dynamic=False)
+        kernels["FlexAttention"] = compiled, {x: flex_mask(keep) for x, keep in keeps.items()}
+
+    rows = []
+    for make, share in (*((forward, share) for share in SHARES), (backward, SHARES[-1])):
+        calls: Calls = {"dense": make(flash_attention, tensors, None)}
+        for name, (function, masks) in kernels.items():
+            if make is forward or name in ("flash", "FlexAttention"):
+                calls[name] = make(function, tensors, masks[share])
+        ms = milliseconds(calls)
+        cells = [f"{ms[x]:.2f}, {ms['dense'] / ms[x]:.2f}x" if x in ms else None for x in kernels]
+        rows.append([f"{make.__name__}, keeping {share:.0%}", f"{ms['dense']:.2f}", *cells])
+
+    q, k, v = tensors
+    visible = keeps[SHARES[-1]][0, -1, -1].repeat_interleave(SIDE)
+    exact, _ = reference.attention(q[:, -1:, -SIDE:], k[:, -1:], v[:, -1:], visible)
+    outs = [
+        function(*tensors, block_mask=masks[SHARES[-1]]) for function, masks in kernels.values()
+    ]
+    errors = [f"{reference.relative_error(out[:, -1:, -SIDE:], exact):.2%}" for out in outs]
+    rows.append([f"error of the last block, keeping {SHARES[-1]:.0%}", None, *errors])
+    return table(["ms, speed against dense", "dense flash", *kernels], rows)
+
+
+def captured(call: Callable[[], Any]) -> Callable[[], Any]:
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def selection() -> str:
+    """Each call includes building the `BlockMask`. A captured one has no cost on the host."""
+    (q, k, v), keep = inputs(), random_blocks(0.1)
+    calls: Calls = {
+        "select_blocks, keep=0.1": lambda: select_blocks(q, k, keep=0.1),
+        "select_blocks, keep=0.1, causal": lambda: select_blocks(q, k, keep=0.1, causal=True),
+        "select_blocks, mass=0.9": lambda: select_blocks(q, k, mass=0.9),
+        "BlockMask.from_blocks": lambda: BlockMask.from_blocks(keep),
+    }
+    dense = milliseconds({"dense": lambda: flash_attention(q, k, v)})["dense"]
+    both = milliseconds(calls), milliseconds({name: captured(x) for name, x in calls.items()})
+    rows = [[name, *(f"{ms[name]:.3f}, {ms[name] / dense:.1%}" for ms in both)] for name in calls]
+    return table(["ms, share of the dense time", "eager", "captured"], rows)
+
+
+def megabytes(length: int) -> list[str]:
+    q, k, v = inputs(length)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    mask = select_blocks(q, k, keep=0.1)
+    peak, held = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    size = flash_attention(q, k, v, block_mask=mask).nbytes
+    sizes = held - before, peak - before, torch.cuda.max_memory_allocated() - held - size
+    return [f"S={length}", f"{mask.keep.numel():,}", *(f"{x / 1e6:.1f}" for x in sizes)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-flex", action="store_true", help="FlexAttention is slow to compile")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs an NVIDIA GPU; on an NPU, `ascend-attn check` times the kernels")
+    torch.manual_seed(0)
+    print(f"{device_name(GPU)}, torch {torch.__version__}, Triton {triton.__version__}")
+    print(f"B1 H{HEADS} S{LENGTH} D{DIM}, bf16, random {SIDE}x{SIDE} blocks\n")
+    print(speeds(not arguments.no_flex), end="\n\n", flush=True)
+    print(selection(), end="\n\n", flush=True)
+    header = ["extra memory, MB", "blocks", "the mask", "peak while selecting", "attention"]
+    print(table(header, [megabytes(length) for length in (LENGTH, 10 * LENGTH)]))
+
+
+if __name__ == "__main__":
+    main()

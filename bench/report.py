@@ -104,6 +104,7 @@ def write(results: dict[str, Any], folder: Path) -> None:
     if "grid" not in results:
         return
     print(f"\n{_grid(results['grid'])}")
+    print(f"\n{_single(results['head_sizes'])}")
     titles = {
         "relative": "relative speed",
         "host_us": "host time, us",

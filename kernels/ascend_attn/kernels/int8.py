@@ -7,7 +7,7 @@ from ascend_attn.tiles.dot import SIGN
 from ascend_attn.tiles.floats import larger, row_maximum
 from ascend_attn.tiles.memory import Rows, block_at, load_block, load_per_column, vector_at
 from ascend_attn.tiles.nvidia import interleave_keys
-from ascend_attn.tiles.quantize import KEY_TILE, Int8Keys, Int8Queries, Int8Values
+from ascend_attn.tiles.quantize import Int8Keys, Int8Queries, Int8Values
 from ascend_attn.tiles.records import helper, kernel
 from ascend_attn.tiles.scoring import Scoring, add_biases
 from ascend_attn.tiles.sequences import count_tasks, first_tile
@@ -29,6 +29,7 @@ from ascend_attn.tiles.walk import (
     store_outer,
 )
 
+KEY_TILE = tl.constexpr(128)  # That of `problems.int8`.
 # The accumulator counts in steps of the latest tile. With a lower bound on a tile's top weight,
 # it stays finite however faint that tile is.
 _FAINTEST = tl.constexpr(1e-21)
@@ -52,8 +53,21 @@ def _per_key(ptr: tl.tensor, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 
 @helper
+def _column_sums(v: Int8Values, index: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    sums = load_per_column(v.sums_ptr, index, v.COLS)
+    if TILES == 2:
+        sums += load_per_column(v.sums_ptr, index + 1, v.COLS)
+    return sums
+
+
+@helper
 def _integer_pv(
-    weights: tl.tensor, v: Int8Values, index: tl.tensor, least: tl.constexpr, convert: Conversions
+    weights: tl.tensor,
+    v: Int8Values,
+    sums: tl.tensor,
+    index: tl.tensor,
+    least: tl.constexpr,
+    convert: Conversions,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`weights @ V` in steps of top / 255, and `top`, the largest weight of each row or `least`.
 
@@ -63,18 +77,13 @@ def _integer_pv(
     weights *= _per_key(v.scale_ptr, index, N)
     top = larger(row_maximum(weights), least)
     p = round_to_int8(weights, (255.0 / top)[:, None], -128, convert.TO_INT)
-    sums = load_per_column(v.sums_ptr, index, v.COLS)
-    if N > KEY_TILE:
-        sums += load_per_column(v.sums_ptr, index + 1, v.COLS)
-    if v.TRANSPOSED:  # NVIDIA would not prefetch sums that the dot starts from.
+    if v.TRANSPOSED:
+        p = interleave_keys(p)
         values = tl.trans(load_block(v.ptr, index, v.COLS, v.COLS, N, v.LOAD))
-        pv = int_to_float(tl.dot(interleave_keys(p), values), convert.TO_FLOAT)
-        pv += int_to_float(sums, convert.TO_FLOAT)
     else:
         values = load_block(v.ptr, index, KEY_TILE, N, v.COLS, v.LOAD)
-        offset = tl.broadcast_to(sums, (p.shape[0], v.COLS))
-        pv = int_to_float(tl.dot(p, values, offset, out_dtype=tl.int32), convert.TO_FLOAT)
-    return pv, top
+    offset = tl.broadcast_to(sums, (p.shape[0], v.COLS))
+    return int_to_float(tl.dot(p, values, offset, out_dtype=tl.int32), convert.TO_FLOAT), top
 
 
 @kernel
@@ -109,6 +118,8 @@ def int8_forward(
             for index in range(count_phase(walk, task, PHASE)):
                 tile: Tile = phase_tile(walk, task, PHASE, index)
                 stored = start + tile.col // KEY_TILE
+                if v.scale_ptr is not None:  # NVIDIA does not prefetch these, so they come first.
+                    sums = _column_sums(v, stored, walk.JOINED if PHASE == 0 else 1)
                 scores = _products(queries, k, stored, walk.JOINED if PHASE == 0 else 1, convert)
                 if not scoring.exponent.SCALES:
                     scores *= row_scale[:, None]
@@ -120,10 +131,10 @@ def int8_forward(
                     values = load_block(v.ptr, stored, KEY_TILE, scores.shape[1], v.COLS, v.LOAD)
                     acc = add_values(acc, rescale, weights, values, scoring.exponent)
                 elif scoring.exponent.SHIFT == "none":
-                    pv, step = _integer_pv(weights, v, stored, _TINY, convert)
+                    pv, step = _integer_pv(weights, v, sums, stored, _TINY, convert)
                     acc += pv * (step * SIGN)[:, None]
                 else:
-                    pv, step = _integer_pv(weights, v, stored, _FAINTEST, convert)
+                    pv, step = _integer_pv(weights, v, sums, stored, _FAINTEST, convert)
                     acc, top = acc * (rescale * top / step)[:, None] + pv, step
 
         if v.scale_ptr is not None:

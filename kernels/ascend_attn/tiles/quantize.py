@@ -4,13 +4,11 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ascend_attn.problems import int8
 from ascend_attn.tiles.convert import round_to_int8
 from ascend_attn.tiles.floats import larger, row_maximum
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
-KEY_TILE = tl.constexpr(int8.KEY_TILE)
 TINY = tl.constexpr(1e-30)  # The least scale: it keeps an all-zero row from dividing by zero.
 
 

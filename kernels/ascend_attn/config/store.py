@@ -169,11 +169,10 @@ def _parse_entry(raw: Any, where: str) -> Entry:
             raise ConfigError(
                 f"{where}: the option {_shown(name)} is {value}; accepted: {least} to {most}"
             )
+    must_choose = tunable.needs_block_n and len(tunable.block_n) > 1
     config = Config(
         get("block_m", *among(tunable.block_m)),
-        get(
-            "block_n", *among(tunable.block_n), None if tunable.block_n[1:] else tunable.block_n[0]
-        ),
+        get("block_n", *among(tunable.block_n), None if must_choose else tunable.block_n[0]),
         get("bypass", *among((True, False)), False),
         get("descriptors", *among((True, False)), False),
         tuple(options.items()),

@@ -33,6 +33,7 @@ INT8 = {
         block_n=(KEY_TILE, 2 * KEY_TILE),
         head_dims=HEAD_DIMS,
         masks=tuple(kind for kind in MASKS if kind != "bias"),
+        needs_block_n=False,
     )
     for pv, name in {"int8": "int8_attention", "float": "int8_attention_float_pv"}.items()
 }

@@ -16,12 +16,13 @@ PACKED = (
 )
 SIGNATURES = {
     "flash_attention": f"(q, k, v, attn_mask=None, *, {GEOMETRY}, softcap=None, alibi_slopes=None, "
-    "sinks=None, dropout_p=0.0, p_format=None, layout='BHSD', return_lse=False)",
+    "sinks=None, dropout_p=0.0, p_format=None, layout='BHSD', return_lse=False, "
+    "precision='exact', block_mask=None)",
     "flash_attention_varlen": f"({PACKED}, {GEOMETRY}, softcap=None, alibi_slopes=None, "
-    "sinks=None, dropout_p=0.0, p_format=None, return_lse=False)",
+    "sinks=None, dropout_p=0.0, p_format=None, return_lse=False, precision='exact')",
     "int8_attention_varlen": f"({PACKED}, {GEOMETRY}, pv='int8', return_lse=False)",
     "int8_attention": f"(q, k, v, attn_mask=None, *, {GEOMETRY}, pv='int8', layout='BHSD', "
-    "return_lse=False)",
+    "return_lse=False, block_mask=None)",
     "quantize_kv": "(k, v, key_mask=None, *, pv='int8', layout='BHSD')",
     "int8_attention_prequantized": f"(q, kv, attn_mask=None, *, {GEOMETRY}, layout='BHSD', "
     "return_lse=False)",
@@ -42,23 +43,26 @@ OP_PACKED_GEOMETRY = (
 )
 OP_EXTRAS = "Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? seed=None"
 OP_SCORES = "float? softcap=None, float dropout_p=0."
+OP_BLOCKS = "Tensor? block_lists=None, Tensor? block_order=None"
+OP_SIDES = "SymInt block_q=128, SymInt block_k=128"
+OP_WEIGHTS = 'str? p_format=None, str precision="exact"'
 OP_FLASH = (
-    f"Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, {OP_EXTRAS}, *, {OP_GEOMETRY}, "
-    f"{OP_SCORES}"
+    f"Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, {OP_EXTRAS}, {OP_BLOCKS}, "
+    f"*, {OP_GEOMETRY}, {OP_SCORES}"
 )
 OP_FLASH_VARLEN = f"{OP_PACKED}, {OP_EXTRAS}, *, {OP_PACKED_GEOMETRY}, {OP_SCORES}"
 OP_RESULTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse"
 SCHEMAS = {
-    "flash_attention": f"({OP_FLASH}, str? p_format=None) -> (Tensor, Tensor)",
+    "flash_attention": f"({OP_FLASH}, {OP_WEIGHTS}, {OP_SIDES}) -> (Tensor, Tensor)",
     "flash_attention_backward": f"({OP_RESULTS}, {OP_FLASH}, bool mask_gradient=False, "
-    "bool all_keys=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    "flash_attention_varlen": f"({OP_FLASH_VARLEN}, str? p_format=None) -> (Tensor, Tensor)",
+    f"{OP_SIDES}, bool all_keys=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "flash_attention_varlen": f"({OP_FLASH_VARLEN}, {OP_WEIGHTS}) -> (Tensor, Tensor)",
     "flash_attention_varlen_backward": f"({OP_RESULTS}, {OP_FLASH_VARLEN}, bool all_keys=False) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     "int8_attention_varlen": f'({OP_PACKED}, *, {OP_PACKED_GEOMETRY}, str pv="int8") '
     "-> (Tensor, Tensor)",
-    "int8_attention": f"(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, *, {OP_GEOMETRY}, "
-    'str pv="int8") -> (Tensor, Tensor)',
+    "int8_attention": f"(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, {OP_BLOCKS}, "
+    f'*, {OP_GEOMETRY}, str pv="int8", {OP_SIDES}) -> (Tensor, Tensor)',
     "quantize_kv": '(Tensor k, Tensor v, Tensor? key_mask=None, *, str pv="int8", '
     'str layout="BHSD") -> Tensor[]',
     "int8_attention_prequantized": "(Tensor q, Tensor[] kv, Tensor? attn_mask=None, "

@@ -13,6 +13,7 @@ from ascend_attn.tiles.softmax import (
     softmax_finish,
     softmax_start,
     softmax_step,
+    within_range,
 )
 from ascend_attn.tiles.walk import (
     Task,
@@ -63,5 +64,5 @@ def flash_forward(
             acc *= weighting.gain
         sink = None if sinks_ptr is None else tl.load(sinks_ptr + task.h)
         result, lse = softmax_finish(state, acc, sink, scoring.exponent)
-        store_outer(out, result, task)
+        store_outer(out, within_range(result, out.ptr.dtype.element_ty, scoring.exponent), task)
         store_lse(lse_ptr, lse, walk, task)

@@ -7,7 +7,7 @@ from ascend_attn.tiles.dot import SIGN
 from ascend_attn.tiles.floats import larger, row_maximum
 from ascend_attn.tiles.memory import Rows, block_at, load_block, load_per_column, vector_at
 from ascend_attn.tiles.nvidia import interleave_keys
-from ascend_attn.tiles.quantize import Int8Keys, Int8Queries, Int8Values
+from ascend_attn.tiles.quantize import KEY_TILE, Int8Keys, Int8Queries, Int8Values
 from ascend_attn.tiles.records import helper, kernel
 from ascend_attn.tiles.scoring import Scoring, add_biases
 from ascend_attn.tiles.sequences import count_tasks, first_tile
@@ -29,7 +29,6 @@ from ascend_attn.tiles.walk import (
     store_outer,
 )
 
-KEY_TILE = tl.constexpr(128)  # That of `problems.int8`.
 # The accumulator counts in steps of the latest tile. With a lower bound on a tile's top weight,
 # it stays finite however faint that tile is.
 _FAINTEST = tl.constexpr(1e-21)

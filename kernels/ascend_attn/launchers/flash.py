@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device
@@ -52,6 +54,13 @@ DROPOUT = Tunable(
 _FEWEST_FAST_KEYS = 1024
 
 
+def _as_bf16(v: Tensor) -> Tensor:
+    """Weights with no maximum are bf16, and V has to match."""
+    if v.dtype == torch.bfloat16:
+        return v
+    return v.to(torch.bfloat16, memory_format=torch.contiguous_format)
+
+
 class _Flash:
     """The plan for a call that has scores and dense rows."""
 
@@ -65,6 +74,10 @@ class _Flash:
             tunable, kind = SPARSE, kind if kind in SPARSE.masks else "dense"
         wants_speed = problem.options.precision == "fast" and x.q.dtype != torch.float32
         self._fast = wants_speed and has_light_scores(problem, x)
+        self._fast_streams = self._streams
+        if self._fast and x.v.dtype == torch.float16:
+            copy = _as_bf16(self._like.v)
+            self._fast_streams = Streams(device.lowering, problem.layout, x.k, copy)
         self._joins = tunable is not DROPOUT
         self._passes = []
         for lengths in passes(device.lowering, tunable, problem):
@@ -77,8 +90,9 @@ class _Flash:
         scoring = records.scoring(lowering, problem, self._like, config)
         if scoring.mask.KIND == "columns" and scoring.exponent.SCALES and lowering.assembly:
             scoring = scoring._replace(mask=scoring.mask._replace(KIND="direct"))
-        # A key mask's padding removes the tail, but not the keys that Ascend's first tile repeats.
-        by_key = scoring.mask.KIND in ("columns", "direct")
+        # A key mask's padding removes the tail, but not the keys that Ascend's first tile repeats,
+        # or that a block mask's last block does.
+        by_key = scoring.mask.KIND in ("columns", "direct") and problem.mask_blocks is None
         if by_key and problem.bounds == (None, None) and not lowering.on_cube:
             scoring = scoring._replace(edges=Edges("none"))
         wide_weights = problem.keys.dtype == torch.bfloat16 and problem.options.p_format is None
@@ -92,46 +106,47 @@ class _Flash:
         # Half-width tiles at the edges waste less work, and leave room for their masks.
         joined = 1 + (lowering.on_cube and config.bypass and config.block_n > 64 and self._joins)
         config = dataclasses.replace(config, block_n=config.block_n // joined)
-        load, options = self._streams.load(config, lengths)
-        options = lowering.with_rows(options, config.block_m)
         out, _ = problem.empty_outputs(like.q)
-        loads = {"k": load, "v": load}
-        rows = rows_records(lowering, problem.layout, loads, q=like.q, k=like.k, v=like.v, out=out)
-        walk = records.walk(problem, config, 1 if load == "whole" else config.block_n)
 
-        def bind(scoring: Scoring) -> Launch:
-            shared = records.in_phases(lowering, walk, scoring, joined)
-            weighting = records.weighting(problem)
-            return device.bind(
-                flash_forward, "cube", options, **rows, **shared, weighting=weighting
+        def bind(scoring: Scoring, streams: Streams, v: Tensor) -> Launch:
+            load, options = streams.load(config, lengths)
+            loads = {"k": load, "v": load}
+            walk = records.walk(problem, config, 1 if load == "whole" else config.block_n)
+            launch = device.bind(
+                flash_forward,
+                "cube",
+                lowering.with_rows(options, config.block_m),
+                **rows_records(lowering, problem.layout, loads, q=like.q, k=like.k, v=v, out=out),
+                **records.in_phases(lowering, walk, scoring, joined),
+                weighting=records.weighting(problem),
             )
 
+            def with_streams(k: Tensor, v: Tensor, **pointers: Any) -> None:
+                k, v = streams.pointers(load, config, k, v)
+                launch(k=k, v=v, **pointers)
+
+            return with_streams
+
         scoring = self._scoring(config)
-        launch = bind(scoring)
-        is_fast = self._fast and lengths.typical >= _FEWEST_FAST_KEYS
-        if is_fast:
-            exponent = scoring.exponent._replace(SHIFT="none")
-            # A product that overflows fp16 downwards has no weight at such a scale.
-            half = lowering.on_cube and problem.scale >= 0.01
-            quick = bind(scoring._replace(exponent=exponent, HALF=half))
-            launch = with_redo(device, problem, config, quick, launch)
+        launch = bind(scoring, self._streams, like.v)
+        if self._fast and lengths.typical >= _FEWEST_FAST_KEYS:
+            # At such a scale, a product that overflows fp16 downwards has no weight, and one that
+            # underflows has the weight of 0.
+            half = lowering.on_cube and 0.01 <= problem.scale <= 100
+            unshifted = scoring._replace(
+                exponent=scoring.exponent._replace(SHIFT="none"), HALF=half
+            )
+            quick = bind(unshifted, self._fast_streams, _as_bf16(like.v))
+            launch = with_redo(
+                device, problem, config, lambda v, **rest: quick(v=_as_bf16(v), **rest), launch
+            )
         tables = bind_tables(device, problem, config.block_m, lengths)
 
         def run(x: Inputs, result: Result) -> None:
-            k, v = self._streams.pointers(load, config, x.k, x.v)
-            first = {}
-            if is_fast and x.v.dtype == torch.float16:  # The weights are bf16, and V has to match.
-                wide = torch.empty_strided(
-                    x.v.shape, x.v.stride(), dtype=torch.bfloat16, device=x.v.device
-                )
-                first = {
-                    "first": {"v": self._streams.pointers(load, config, x.k, wide.copy_(x.v))[1]}
-                }
             launch(
-                **first,
                 q=x.q,
-                k=k,
-                v=v,
+                k=x.k,
+                v=x.v,
                 out=result[0],
                 lse=result[1],
                 sinks=per_head(x.sinks),

@@ -1,6 +1,6 @@
 """Running the softmax with no maximum, and then the online one where that was not safe."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ascend_attn.config.shapes import Config
@@ -22,14 +22,14 @@ def has_light_scores(problem: Problem, x: Inputs) -> bool:
 def with_redo(
     device: Device, problem: Problem, config: Config, quick: Launch, online: Launch
 ) -> Launch:
-    """A launch that makes both of these, with the same pointers but for those in `first`."""
+    """A launch that makes both of these, with the same pointers."""
     batch = records.query_batch(problem, config.block_m)
     mark = device.bind(mark_done, "vector", {}, batch=batch, BLOCK=config.block_m)
 
-    def launch(first: Mapping[str, Any] = {}, **pointers: Any) -> None:
+    def launch(**pointers: Any) -> None:
         lse, tables = pointers["lse"], pointers.keys() & {"spans", "owners"}
         done = lse.new_empty(batch.tasks)
-        quick(**{**pointers, **first})
+        quick(**pointers)
         mark(lse=lse, done=done, **{name: pointers[name] for name in tables})
         online(**pointers, done=done)
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from ascend_attn.problems.attention import Keys, Problem, check_attention, check_keys, check_problem
 from ascend_attn.problems.checks import LARGEST_INT8_DIM, check_broadcasts, check_choice, check_like
 from ascend_attn.problems.options import Inputs, Options
+from ascend_attn.tiles import quantize
 
 HEAD_DIMS = (64, 128, LARGEST_INT8_DIM)
-KEY_TILE = 128
-"""Quantised K and V are laid out in tiles of this many keys."""
+KEY_TILE: int = quantize.KEY_TILE.value
 
 
 def padded_dim(dim: int) -> int:

@@ -9,6 +9,8 @@ from ascend_attn.tiles.floats import larger, row_maximum
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.vendor import FOR_ASCEND
 
+KEY_TILE = tl.constexpr(128)
+"""Quantised K and V are laid out in tiles of this many keys."""
 TINY = tl.constexpr(1e-30)  # The least scale: it keeps an all-zero row from dividing by zero.
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ascend_attn.tiles.dot import SIGN, accumulate, dot
-from ascend_attn.tiles.floats import LOG2E, LOWEST, NEG_INF, exp, larger, row_maximum
+from ascend_attn.tiles.floats import LOG2E, LOWEST, NEG_INF, clip, exp, larger, row_maximum
 from ascend_attn.tiles.records import helper
 
 _LN2 = tl.constexpr(0.6931471805599453)
@@ -110,9 +110,16 @@ def _finish_unshifted(
     whole = total if sink is None else total + tl.exp(sink)
     result = acc * (1.0 / whole * SIGN)[:, None]
     safe = (total > _LEAST_TOTAL) & (whole < _MOST_TOTAL)
-    return result, tl.where(safe, tl.log(whole), _NAN) + tl.sum(
-        result, 1
-    ) * 0.0  # Or it overflowed.
+    lse = tl.where(safe, tl.log(whole), _NAN)
+    return result, lse + tl.sum(result, 1) * 0.0  # This is NaN too if the result overflowed.
+
+
+@helper
+def within_range(result: tl.tensor, dtype: tl.constexpr, exponent: Exponent) -> tl.tensor:
+    """With no shift, an fp16 V is rounded to bf16, which can carry it past the range of fp16."""
+    if exponent.SHIFT == "none" and dtype == tl.float16:
+        result = clip(result, -65504.0, 65504.0)
+    return result
 
 
 @helper

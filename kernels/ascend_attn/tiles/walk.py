@@ -187,7 +187,8 @@ def _full_tiles(walk: Walk, task: Task) -> tuple[tl.tensor, tl.tensor]:
         count = tl.maximum(high - task.origin, 0) // walk.BLOCK_N - first
     else:
         WIDTH: tl.constexpr = walk.blocks.WIDTH
-        start, stop = (low + WIDTH - 1) // WIDTH, high // WIDTH
+        start = (low + WIDTH - 1) // WIDTH
+        stop = tl.maximum(high // WIDTH, start)
         first, count = kept_between(walk.blocks, task.b, task.h, task.row, start, stop)
         first, count = (
             (first - task.origin) * (WIDTH // walk.BLOCK_N),
@@ -216,7 +217,11 @@ def phase_tile(walk: Walk, task: Task, PHASE: tl.constexpr, index: tl.tensor) ->
             index = first + index * walk.JOINED
         else:
             index += tl.where(index < first, 0, full)
-    return place_tile(walk, task, index)
+    tile: Tile = place_tile(walk, task, index)
+    if walk.blocks.lists_ptr is not None:
+        if PHASE == 0 and walk.JOINED > 1:  # A bad list can name a block that is not full.
+            tile = tile._replace(col=tl.minimum(tile.col, task.end - walk.JOINED * walk.BLOCK_N))
+    return tile
 
 
 @helper

@@ -195,6 +195,18 @@ def test_lengths_stop_at_capacity(page):
     batch.check()
 
 
+@both_caches
+@pytest.mark.parametrize(("page", "len_q"), [(None, 1), (16, 1), (64, 3)])
+def test_keys_behind_the_window_change_nothing(backend, page, len_q, int8):
+    lengths = [200, 171, 110]
+    batch = Batch(lengths, len_q, page=page, int8=int8)
+    before = batch.check(1, window=(100, None))
+    for name in ("k_scale", "v_scale") if int8 else ("k_cache", "v_cache"):
+        for b, length in enumerate(lengths):
+            batch.call[name].flatten(0, 1)[batch.slots(b, length - len_q - 100)] = math.nan
+    assert_same_bits(batch.attend(num_splits=1, window=(100, None)), before)
+
+
 def test_pages_behind_the_window_may_be_reused(backend):
     batch = Batch([200], page=64)
     before, _ = batch.check(1, window=(100, None))

@@ -18,7 +18,7 @@ from ascend_attn.tiles.groups import (
     pick_group,
     store_group,
 )
-from ascend_attn.tiles.memory import Rows
+from ascend_attn.tiles.memory import Rows, load_later_rows
 from ascend_attn.tiles.nvidia import unpack_pairs
 from ascend_attn.tiles.paging import (
     Paging,
@@ -32,6 +32,7 @@ from ascend_attn.tiles.paging import (
     token_scales,
 )
 from ascend_attn.tiles.records import helper, kernel
+from ascend_attn.tiles.schedule import clamp
 from ascend_attn.tiles.scoring import Shaping, add_alibi, as_bias, soft_cap
 from ascend_attn.tiles.sequences import count_tasks
 from ascend_attn.tiles.softmax import Exponent, Softmax, softmax_finish, softmax_start, softmax_step
@@ -89,6 +90,26 @@ def _piece_at(
 
 
 @helper
+def _load_values(
+    x: Rows, piece: Piece, cache: Cache, grouping: Grouping, task: Group, col: tl.tensor
+) -> tl.tensor:
+    """A piece with zeros behind the window, since a weight of 0 would not remove a NaN there.
+
+    Without lengths, the tiles start at the window's first key. Int8 has NaN only in its scales.
+    """
+    NONE_BEHIND: tl.constexpr = grouping.left is None or cache.paging.lengths_ptr is None
+    if NONE_BEHIND or cache.v_scale.KIND is not None:
+        values = load_piece(x, piece, task.kv_h, cache.paging)
+    else:
+        skipped = clamp(task.position - grouping.left - col, 0, piece.count)
+        end = piece.row + piece.count
+        values = load_later_rows(
+            x, piece.page, task.kv_h, piece.row, end, skipped, cache.paging.PIECE
+        )
+    return values
+
+
+@helper
 def _multiply_keys(
     queries: Queries, cache: Cache, grouping: Grouping, task: Group, col: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -101,7 +122,10 @@ def _multiply_keys(
         piece: Piece = _piece_at(cache, grouping, task, col + i, True)
         if cache.ON_CUBE:  # The dot shrinks to the keys that are read, and must not vanish.
             piece = Piece(piece.page, piece.row, tl.maximum(piece.count, 1))
-        keys = load_piece(cache.k, piece, task.kv_h, cache.paging)
+        if cache.v.ptr is None:
+            keys = _load_values(cache.k, piece, cache, grouping, task, col + i)
+        else:
+            keys = load_piece(cache.k, piece, task.kv_h, cache.paging)
         part = tl.dot(queries.main, tl.trans(keys), input_precision="ieee", out_dtype=KIND)
         if cache.rope.ptr is not None:
             rotary = load_piece(cache.rope, piece, 0, cache.paging)
@@ -162,6 +186,10 @@ def _weigh_values(
             across: Piece = _piece_at(cache, grouping, task, col + i, False)
             row = token_scales(cache.v_scale, across, task.kv_h, PIECE, cache.ON_CUBE)
             scales = put_columns(scales, tl.broadcast_to(row, [weights.shape[0], PIECE]), i)
+        if grouping.left is not None:  # A scale behind the window may be NaN.
+            behind = clamp(task.position - grouping.left - col, 0, grouping.BLOCK_N)
+            columns = tl.arange(0, grouping.BLOCK_N).to(tl.float32)[None, :]
+            scales = tl.where(columns >= behind.to(tl.float32), scales, 0.0)
         weights *= scales
     if cache.PV == "integer":
         p, p_fine, p_step = split_rows(weights, cache.TO_INT)
@@ -171,9 +199,10 @@ def _weigh_values(
         total = tl.full(acc.shape, 0.0, tl.float32) if cache.ON_CUBE else acc
     for i in tl.static_range(0, grouping.BLOCK_N, PIECE):
         piece: Piece = _piece_at(cache, grouping, task, col + i, True)
-        values = (
-            keys if cache.v.ptr is None else load_piece(cache.v, piece, task.kv_h, cache.paging)
-        )
+        if cache.v.ptr is None:
+            values = keys
+        else:
+            values = _load_values(cache.v, piece, cache, grouping, task, col + i)
         if cache.PV == "integer":
             total = tl.dot(take_columns(p, i, PIECE), values, total, out_dtype=tl.int32)
             fine = tl.dot(take_columns(p_fine, i, PIECE), values, fine, out_dtype=tl.int32)

@@ -67,6 +67,21 @@ def load_rows(
 
 
 @helper
+def load_later_rows(
+    x: Rows,
+    b: tl.tensor,
+    h: tl.tensor,
+    row: tl.tensor,
+    length: tl.tensor,
+    skipped: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """`load_rows` through pointers, with zeros for the first `skipped` rows."""
+    ptrs, valid = _locate(x, b, h, row, length, ROWS)
+    return tl.load(ptrs, valid & (tl.arange(0, ROWS)[:, None] >= skipped), 0.0)
+
+
+@helper
 def store_rows(
     x: Rows, tile: tl.tensor, b: tl.tensor, h: tl.tensor, row: tl.tensor, length: tl.tensor
 ) -> None:

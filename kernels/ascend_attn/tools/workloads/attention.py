@@ -117,6 +117,7 @@ class Attention(Workload):
             "bshd": lambda: {"layout": "BSHD"},
             "blocks": lambda: {"block_mask": self._block_mask(device, (128, 128))},
             "narrow_blocks": lambda: {"block_mask": self._block_mask(device, (256, 64))},
+            "wide_blocks": lambda: {"block_mask": self._block_mask(device, (64, 256))},
         }
         chosen = [options[feature]() for feature in self.features if feature in options]
         return tensors, {name: value for option in chosen for name, value in option.items()}
@@ -136,7 +137,7 @@ class Attention(Workload):
             keep = keep.repeat_interleave(width, 3)[..., : self.size.len_k]
             mask = options.get("attn_mask", keep)
             hidden = -math.inf if mask.is_floating_point() else False
-            options["attn_mask"] = torch.where(keep, mask, hidden)
+            options["attn_mask"] = torch.where(keep.to(mask.device), mask, hidden)
         return options
 
     @property

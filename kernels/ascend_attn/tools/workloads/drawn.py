@@ -11,11 +11,11 @@ from torch import Tensor
 
 import ascend_attn
 from ascend_attn.launchers.backward import BACKWARD_Q
-from ascend_attn.launchers.flash import DROPOUT, FLASH
+from ascend_attn.launchers.flash import DROPOUT, FLASH, SPARSE
 from ascend_attn.launchers.int8 import INT8
 from ascend_attn.launchers.paged import MLA, PAGED, PAGED_INT8
 from ascend_attn.tools import reference
-from ascend_attn.tools.workloads.attention import INT8_TOLERANCE, Attention
+from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, INT8_TOLERANCE, Attention
 from ascend_attn.tools.workloads.base import Size, Workload
 from ascend_attn.tools.workloads.merge import Merge
 from ascend_attn.tools.workloads.rows import Rows
@@ -26,6 +26,7 @@ FAMILY = 3
 """So many seeds in a row differ only in their sizes, and can share their compiled kernels."""
 _VIEWS = ("wide_rows", "unaligned", "by_column")
 _MASKS = ("key_mask", "query_mask", "bool_mask", "float_mask")
+_BLOCKS = ("blocks", "narrow_blocks", "wide_blocks")
 
 
 def _viewed(x: Tensor, features: tuple[str, ...]) -> Tensor:
@@ -80,6 +81,9 @@ class _Packed(_Training):
             pv: Any = "float" if self.op == INT8["float"].name else "int8"
             out = ascend_attn.int8_attention_varlen(*tensors, **options, pv=pv)  # type: ignore[misc]
             return reference.relative_error(out, exact) / INT8_TOLERANCE
+        if "fast" in self.features:
+            out = ascend_attn.flash_attention_varlen(*tensors, **options, precision="fast")
+            return reference.relative_error(out, exact) / FAST_TOLERANCE
         out = ascend_attn.flash_attention_varlen(*tensors, **options)
         plain, _ = reference.packed_attention(*tensors, **options, dtype=out.dtype)
         return reference.error_share(out, plain, exact)
@@ -144,6 +148,16 @@ class _Dice:
         chosen = self.some(causal=0.5, bottom_right=0.5, window=0.2, narrow_v=0.12, junk=0.5)
         return chosen + self.one(0.3, *_VIEWS)
 
+    def long(self, dim: int, least: int) -> Size:
+        """Few queries and `least` keys or more. Too few queries would run on the paged kernel."""
+        group, queries = self.kernel.choice((1, 1, 2)), self.kernel.choice(((20, 64), (129, 200)))
+        return Size(1, group, 1, self.length(*queries), self.length(least, least + 400), dim)
+
+    def unshifted(self) -> tuple[str, ...]:
+        """What goes with a softmax that has no maximum. Nothing here hides many keys."""
+        chosen = self.some(narrow_v=0.12, junk=0.5, hot_queries=0.5) + self.one(0.3, *_VIEWS)
+        return chosen + (("causal", "bottom_right") if self.kernel.random() < 0.5 else ())
+
     def biases(self) -> tuple[str, ...]:
         return self.some(softcap=0.12, alibi=0.12, sinks=0.15)
 
@@ -181,6 +195,46 @@ def _int8(pv: str, *more: str) -> Callable[[_Dice], Workload]:
 
 def _either_int8(feature: str) -> Callable[[_Dice], Workload]:
     return lambda dice: _int8(dice.kernel.choice([*INT8]), feature)(dice)
+
+
+def _fast(dice: _Dice) -> Workload:
+    dtype, size = dice.kernel.choice(("bf16", "fp16")), dice.long(dice.dim(48, 256), 1024)
+    features = ("fast", *dice.unshifted(), *dice.some(sinks=0.2))
+    if dice.kernel.random() < 0.25:
+        return _Packed(FLASH.name, dtype, size, (*features, *dice.some(used=0.3), "packed"))
+    blocks = dice.one(0.3, *_BLOCKS)
+    features += dice.some(bshd=0.3, key_mask=0.3) + blocks
+    return _Forward(SPARSE.name if blocks else FLASH.name, dtype, size, features)
+
+
+def _long_int8(dice: _Dice) -> Workload:
+    """From 2,048 keys, there is no running maximum."""
+    op, size = INT8[dice.kernel.choice([*INT8])].name, dice.long(dice.dim(48, 256), 2048)
+    features = dice.unshifted() + dice.one(0.6, "packed", "prequantized", *_BLOCKS)
+    if "packed" in features:
+        return _Packed(op, dice.dtype(), size, features)
+    features += dice.some(bshd=0.3, key_mask=0.3)
+    if {"key_mask", *_BLOCKS} & set(features):  # Without its own key, a hot query has near ties.
+        features = tuple(name for name in features if name != "hot_queries")
+    return _Forward(op, dice.dtype(), size, features)
+
+
+def _sparse(dice: _Dice) -> Workload:
+    features = dice.common() + dice.biases() + dice.some(bshd=0.3) + dice.one(0.4, *_MASKS)
+    size = dice.attention(dice.dim(1, 512))
+    return _Forward(SPARSE.name, dice.dtype(), size, features + dice.one(1, *_BLOCKS))
+
+
+def _sparse_int8(dice: _Dice) -> Workload:
+    return _either_int8(dice.kernel.choice(_BLOCKS))(dice)
+
+
+def _sparse_backward(dice: _Dice) -> Workload:
+    features = dice.common() + dice.biases() + dice.some(dropout=0.1) + dice.one(0.4, *_MASKS)
+    if "float_mask" in features:
+        features += dice.some(mask_gradient=0.7)
+    size = dice.attention(dice.dim(1, 512), least=2, backward=True)
+    return _Training(BACKWARD_Q.name, dice.dtype(), size, features + dice.one(1, *_BLOCKS))
 
 
 def _varlen(dice: _Dice) -> Workload:
@@ -259,6 +313,11 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "backward": (7, _training(BACKWARD_Q.name)),
     "dropout": (4, _training(DROPOUT.name, "dropout")),
     "mask_gradient": (3, _training(BACKWARD_Q.name, "float_mask", "mask_gradient")),
+    "fast": (7, _fast),
+    "int8_long": (5, _long_int8),
+    "sparse": (6, _sparse),
+    "sparse_int8": (3, _sparse_int8),
+    "sparse_backward": (4, _sparse_backward),
     "paged": (8, _cached(PAGED.name)),
     "paged_int8": (5, _cached(PAGED_INT8.name)),
     "mla": (4, _cached(MLA.name)),

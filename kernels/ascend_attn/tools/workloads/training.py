@@ -100,15 +100,14 @@ class Training(Attention):
         self, tensors: list[Tensor], options: dict[str, Any], d_out: Tensor, dtype: torch.dtype
     ) -> list[Tensor]:
         """The reference's output and gradients, in the order of the backward op."""
-        options = self.with_dense_mask(options)
         leaves = [x.cpu().to(dtype).requires_grad_() for x in tensors]
         if "mask_gradient" in self.features:
             wide = torch.promote_types(dtype, torch.float32)
             leaves.append(options["attn_mask"].cpu().to(wide).requires_grad_())
-            options = {name: value for name, value in options.items() if name != "attn_mask"}
+            options = options | {"attn_mask": leaves[3]}
         attend = reference.packed_attention if "packed" in self.features else reference.attention
         with torch.enable_grad():
-            out, _ = attend(*leaves, **options, dtype=dtype)
+            out, _ = attend(*leaves[:3], **self.with_dense_mask(options), dtype=dtype)
         return [out.detach(), *torch.autograd.grad(out, leaves, d_out.to(out))]
 
     def small(self) -> "Training":

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ascend_attn
-from ascend_attn import compat, devices
+from ascend_attn import BlockMask, compat, devices
 from support.attention import DEVICE, randn
 from support.strict import strict
 
@@ -48,6 +48,13 @@ CALLS = [  # A valid call of each function that takes a number.
     (ascend_attn.paged_attention, (X, X, X, CU[1:]), {}),
     (ascend_attn.mla_attention, (X, X, X, X, CU[1:]), {"scale": 1.0}),
     (ascend_attn.quantize_absmax, (X,), {}),
+    (ascend_attn.select_blocks, (X, X), {"keep": 0.5}),
+    (ascend_attn.select_blocks, (X, X), {"mass": 0.5}),
+    (ascend_attn.video_order, (), {"frames": 2, "height": 3, "width": 4}),
+    (BlockMask.from_blocks, (MASK[None, None],), {}),
+    (BlockMask.from_indices, (CU.view(1, 1, 1, 2), CU[:1].view(1, 1, 1)), {}),
+    (BlockMask.from_mask, (MASK,), {}),
+    (compat.override_sdpa, (), {}),
     (compat.flash_attn_func, (X, X, X), {}),
     (compat.flash_attn_func, (X, X, X), {"return_attn_probs": True}),
     (compat.flash_attn_kvpacked_func, (X, KV), {}),
@@ -83,6 +90,8 @@ def numeric_arguments(function):
             yield name, [pair for n in INTEGERS for pair in ((n, 0), (0, n))]
         elif name.startswith("actual_seq") or name == "prefix":
             yield name, [[n] for n in (*INTEGERS, math.inf, math.nan)]
+        elif kind.startswith("tuple[int"):
+            yield name, [(n,) * kind.count("int") for n in INTEGERS]
         elif re.search(r"\bint\b", kind):
             yield name, INTEGERS
         elif re.search(r"\bfloat\b", kind) and "Literal" not in kind:
@@ -104,6 +113,8 @@ def idle_device():
 
 def test_every_function_that_takes_a_number_is_listed():
     public = [getattr(module, name) for module in (ascend_attn, compat) for name in module.__all__]
+    public.remove(BlockMask)  # Only these methods make one.
+    public += [getattr(BlockMask, name) for name in vars(BlockMask) if name.startswith("from_")]
     assert {f for f in public if any(numeric_arguments(f))} == {f for f, _, _ in CALLS}
 
 
@@ -113,12 +124,19 @@ def test_every_function_that_takes_a_number_is_listed():
 def test_a_number_works_or_is_refused_by_name(idle_device, function, args, valid):
     if function is ascend_attn.int8_attention_prequantized:
         args = (*args, ascend_attn.quantize_kv(X, X))
-    function(*args, **valid)
+
+    def call(**options):
+        result = function(*args, **options)
+        if function is compat.override_sdpa:  # It checks its arguments on entry.
+            with result:
+                pass
+
+    call(**valid)
     faults = []
     for name, values in numeric_arguments(function):
         for index, value in enumerate(values):
             try:
-                function(*args, **valid | {name: value})
+                call(**valid | {name: value})
             except Exception as error:
                 text = str(error)
                 named = re.search(rf"\b{name}\b", text) and len(text) < 400

@@ -13,7 +13,7 @@ from ascend_attn.config.shapes import Config
 from ascend_attn.tools import cli
 from ascend_attn.tools.autotune import trials
 from ascend_attn.tools.autotune.search import Journal, Search
-from ascend_attn.tools.autotune.trials import Trial
+from ascend_attn.tools.autotune.trials import Offline, Trial
 from ascend_attn.tools.isolation import Outcome, Refusal, Workers
 from ascend_attn.tools.workloads.attention import Attention
 from ascend_attn.tools.workloads.base import Size
@@ -48,7 +48,8 @@ class Scripted:
         seconds = (
             1 / (trial.config.block_m * trial.config.block_n) / (1 + len(trial.config.options))
         )
-        return Outcome(None if function is trials.verify else trials.Score(seconds))
+        is_check = function in (trials.verify, trials.emulate)
+        return Outcome(None if is_check else trials.Score(seconds))
 
     def map(self, function, items):
         return ((item, self.call(function, item)) for item in items)
@@ -79,14 +80,19 @@ def test_only_checked_candidates_are_timed_and_a_run_resumes(tmp_path, monkeypat
     assert before.calls + after.calls == whole.calls
 
 
-def test_a_winner_has_to_pass_on_what_else_it_is_saved_for(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("offline", "check"), [(None, "verify"), (Offline("Ascend910B3", None), "emulate")]
+)
+def test_a_winner_has_to_pass_on_all_that_it_is_saved_for(tmp_path, monkeypatch, offline, check):
     monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
-    tuner = Search(None, Scripted(), Journal("run"), print)
+    workers = Scripted()
+    tuner = Search(offline, workers, Journal("run"), print)
     scores = {Config(128, 128): 1.0, Config(64, 64): 2.0}
     others = [dataclasses.replace(CALL, dtype="fp32")]
     assert tuner.best(scores, []) == Config(128, 128)
     assert tuner.best(scores, others) == Config(64, 64)
     assert tuner.best({Config(128, 128): 1.0}, others) is None
+    assert {step for step, _ in workers.calls} == {check}
 
 
 @pytest.mark.parametrize("spoil", [lambda out: out * 1.1, lambda out: out * torch.nan])

@@ -75,7 +75,7 @@ def checked_sparsity(sparse: Any) -> Sparsity:
             accepted = ", ".join(Sparsity._fields)
             raise ValueError(f"sparse has the key {shown(key)}; accepted: {accepted}")
     given = Sparsity(**sparse)
-    keep, mass = checked_budget(given.keep, given.mass)
+    keep, mass = checked_budget(given.keep, given.mass, "sparse's ")
     check_tensors(0, always=given.always)
     if given.order is not None:
         is_pair = isinstance(given.order, (tuple, list)) and len(given.order) == 2

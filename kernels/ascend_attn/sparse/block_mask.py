@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_attn.api.arguments import Window, check_tensors, integer, is_integer, refuse
 from ascend_attn.launchers.blocks import list_blocks
-from ascend_attn.problems.checks import FLOAT_DTYPES, INDEX_DTYPES, check_like, check_shape
+from ascend_attn.problems.checks import FLOAT_DTYPES, INDEX_DTYPES, check_like, check_shape, shown
 from ascend_attn.sparse.flex import read_flex
 from ascend_attn.sparse.grids import (
     checked_block_size,
@@ -56,7 +56,7 @@ class BlockMask:
         check_tensors(1, keep=keep)
         check_like("keep", keep, keep.device, torch.bool)
         block_size, lengths = checked_block_size(block_size), _checked_lengths(lengths)
-        axes = "[B or 1, Hq or 1, query blocks, key blocks]"
+        axes = "[B or 1, Hq or 1, query blocks, key blocks]" + _for_lengths(lengths)
         check_shape("keep", keep, axes, None, None, *_blocks_of(lengths, block_size))
         return BlockMask(keep, block_size, *list_blocks(keep), lengths)
 
@@ -82,7 +82,9 @@ class BlockMask:
         block_size, lengths = checked_block_size(block_size), _checked_lengths(lengths)
         rows, columns = _blocks_of(lengths, block_size)
         axes = "B or 1, Hq or 1, query blocks"
-        check_shape("indices", indices, f"[{axes}, width]", None, None, rows, None)
+        check_shape(
+            "indices", indices, f"[{axes}, width]{_for_lengths(lengths)}", None, None, rows, None
+        )
         check_shape("counts", counts, f"[{axes}]", *indices.shape[:3])
         keep = listed_blocks(indices, counts, indices.shape[3] if columns is None else columns)
         return BlockMask.from_blocks(keep, block_size, lengths)
@@ -136,8 +138,12 @@ def _checked_lengths(lengths: Any) -> tuple[int, int] | None:
     if not is_pair or not (is_integer(lengths[0]) and is_integer(lengths[1])):
         raise refuse("lengths", lengths, "(Sq, Sk), a pair of integers; or None")
     if lengths[0] < 0 or lengths[1] < 0:
-        raise ValueError(f"lengths is {tuple(lengths)}; neither may be negative")
+        raise ValueError(f"lengths is {shown(lengths)}; neither may be negative")
     return integer("lengths", lengths[0]), integer("lengths", lengths[1])
+
+
+def _for_lengths(lengths: tuple[int, int] | None) -> str:
+    return "" if lengths is None else " for these lengths"
 
 
 def _blocks_of(lengths: tuple[int, int] | None, block_size: tuple[int, int]) -> tuple[Any, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ascend_attn.api.arguments import is_integer, refuse
 from ascend_attn.problems.attention import BLOCK_SIDES
+from ascend_attn.problems.checks import shown
 
 
 def checked_block_size(block_size: Any, name: str = "block_size") -> tuple[int, int]:
@@ -20,7 +21,7 @@ def checked_block_size(block_size: Any, name: str = "block_size") -> tuple[int, 
     if not is_pair or not (is_integer(block_size[0]) and is_integer(block_size[1])):
         raise refuse(name, block_size, "(queries, keys), a pair of integers")
     if block_size[0] not in BLOCK_SIDES or block_size[1] not in BLOCK_SIDES:
-        raise ValueError(f"{name} is {tuple(block_size)}; accepted sides: 64, 128, 256 or 512")
+        raise ValueError(f"{name} is {shown(block_size)}; accepted sides: 64, 128, 256 or 512")
     return int(block_size[0]), int(block_size[1])
 
 

@@ -92,10 +92,10 @@ def select_blocks(
     return BlockMask.from_blocks(kept if visible is None else kept & visible, block_size, lengths)
 
 
-def checked_budget(keep: Any, mass: Any) -> tuple[Any, Any]:
+def checked_budget(keep: Any, mass: Any, owner: str = "") -> tuple[Any, Any]:
     if (keep is None) == (mass is None):
         raise ValueError("give exactly one of keep and mass")
-    name, share = ("keep", keep) if mass is None else ("mass", mass)
+    name, share = (f"{owner}keep", keep) if mass is None else (f"{owner}mass", mass)
     share = number(name, share, "a number above 0 and at most 1")
     if not 0 < share <= 1:
         raise ValueError(f"{name} is {share}; accepted: above 0 and at most 1")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ascend_attn.api.arguments import is_integer, refuse
+from ascend_attn.problems.checks import LARGEST_INDEX, shown
 
 
 def video_order(
@@ -33,8 +34,10 @@ def video_order(
     for name, size in [*named, *(("a side of tile", side) for side in tile)]:
         if not is_integer(size):
             raise refuse(name, size, "a positive integer")
-        if size < 1:
-            raise ValueError(f"{name} is {size}; accepted: a positive integer")
+        if not 1 <= size <= LARGEST_INDEX:
+            raise ValueError(f"{name} is {shown(size)}; accepted: 1 to 2^30")
+    if (tokens := int(frames) * int(height) * int(width)) > LARGEST_INDEX:
+        raise ValueError(f"frames, height and width give {tokens} tokens; accepted: up to 2^30")
 
     number = torch.zeros((), dtype=torch.int64, device="cpu")
     is_cut = number.bool()

@@ -233,7 +233,7 @@ def test_huge_tied_scores_give_the_right_gradient(backend, call, dtype, score):
 
 @pytest.mark.parametrize(("spread", "column"), [(1, 0), (8, 3), (90, 6)])
 def test_int8_has_the_documented_error_for_a_spread_of_the_logits(spread, column):
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    page = (ROOT / "docs" / "figures.md").read_text("utf-8")
     q, k, v = randn(3, 1, 4, 512, 128)
     q, k, v = (x.to(BF16) for x in (q[:, :, :256] * spread**0.5, k * spread**0.5, v))
     exact, _ = reference.attention(q, k, v)

@@ -288,7 +288,7 @@ def test_batch_65536():
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_an_int8_cache_on_real_activations(model):
-    """A middle layer. docs/serving.md has all layers, some of which pass 2%."""
+    """A middle layer. docs/figures.md has all layers, some of which pass 2%."""
     layer = from_model(model, 512)[7]
     q, k, v = (x.transpose(1, 2).to(DEVICE, torch.float16) for x in (layer.q, layer.k, layer.v))
     q = q[:, -8:]

@@ -7,7 +7,9 @@ import pytest
 from support.attention import DEVICE
 from support.process import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+READMES = [ROOT / "README.md", ROOT / "README.zh-CN.md"]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [*READMES, *MANUAL]
 
 
 def examples(page):
@@ -30,12 +32,35 @@ def test_examples(page):
         exec(compile(example, str(page), "exec"), namespace)
 
 
+def anchors(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    readme = READMES[0].read_text("utf-8")
+    assert [page.name for page in MANUAL if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_readmes_agree_on_the_times_and_releases():
+    english, chinese = (
+        re.findall(r"(?<=\| )\d+\.\d[^|]*", page.read_text("utf-8")) for page in READMES
+    )
+    assert english and english == chinese
+
+
+def test_the_walk_through_quotes_the_whole_flash_kernel():
+    page = (ROOT / "docs" / "kernels.md").read_text("utf-8")
+    quoted = "".join(re.findall(r"(?ms)^```text\n(.*?)^```", page))
+    source = (ROOT / "kernels" / "ascend_attn" / "kernels" / "flash.py").read_text("utf-8")
+    kernel = re.sub(r'(?s)""".*?"""', "", source[source.index("@kernel") :])
+    assert quoted.split() == kernel.split()

@@ -127,11 +127,13 @@ def test_tuning_for_a_named_model_saves_a_modelled_winner(tmp_path, capsys, monk
     assert (entry.device, entry.source, entry.config) == (
         "Ascend910B3",
         "modelled",
-        Config(128, 256),
+        Config(128, 256, bypass=True),
     )
     assert entry.selectors["dtype"] == ("fp16", "bf16")
     assert "H4/2 S4096x4096 D128" in entry.note
-    assert "model 1/" in capsys.readouterr().err
+    progress = capsys.readouterr().err
+    assert "model 1/" in progress
+    assert progress.count("emulate 1/1") == 2  # Only the winner, in each dtype.
 
 
 @pytest.mark.accelerator

@@ -158,3 +158,17 @@ def test_a_row_of_the_lowest_float_gives_the_mean_of_all_splits(backend, len_q, 
     v[:, :, :1024] += 4
     mask = torch.full((2049,), LOWEST, device=DEVICE)
     check_flash(q, k, v, mask, sinks=mask[:2] if sinks else None)
+
+
+def test_the_dispatcher_is_skipped_only_when_nothing_needs_it():
+    q, k, v = qkv(1, 8, 16, heads=2, kv_heads=1, dtype=torch.float32)
+    want = torch.ops.ascend_attn.flash_attention(q, k, v)[0]
+    assert_same_bits(flash_attention(q, k, v), want)
+    assert_same_bits(flash_attention(q, k, torch._neg_view(-v)), want)
+    assert flash_attention(q.clone().requires_grad_(), k, v).requires_grad
+    assert flash_attention(*(x.to("meta") for x in (q, k, v))).is_meta
+    with torch.autocast(q.device.type, torch.bfloat16):
+        assert flash_attention(q, k, v).dtype == torch.bfloat16
+    with torch.autograd.profiler.profile() as profile:
+        flash_attention(q, k, v)
+    assert "ascend_attn::flash_attention" in {event.name for event in profile.function_events}

@@ -22,11 +22,12 @@ def refuse(name: str, value: Any, accepted: str) -> TypeError:
 
 
 def check_tensors(required: int, **tensors: Any) -> None:
-    for index, (name, value) in enumerate(tensors.items()):
-        if value is None and index >= required:
+    for name, value in tensors.items():
+        required -= 1
+        if value is None and required < 0:
             continue
         if not isinstance(value, Tensor):
-            raise refuse(name, value, "a tensor" if index < required else "a tensor or None")
+            raise refuse(name, value, "a tensor or None" if required < 0 else "a tensor")
         if value.layout is not torch.strided or value.is_nested:
             raise TypeError(f"{name} is sparse or nested; accepted: a strided tensor")
 
@@ -91,7 +92,7 @@ def geometry(causal: Any, align: Any, scale: Any, window: Any, layout: Any) -> d
     else:
         options["offset"] = integer("align", align, "'top_left', 'bottom_right' or an integer")
     if scale is not None:
-        options["scale"] = number("scale", scale)
+        options["scale"] = scale if type(scale) is float else number("scale", scale)
     if window is not None:
         is_pair = isinstance(window, (tuple, list)) and len(window) == 2
         if not is_pair or not all(side is None or is_integer(side) for side in window):

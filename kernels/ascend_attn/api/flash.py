@@ -129,7 +129,9 @@ def flash_attention(
     options = geometry(causal, align, scale, window, layout)
     typed("return_lse", return_lse, bool)
     seed = add_weight_options(options, q, softcap, dropout_p, p_format, precision)
-    blocks = add_block_options(options, block_mask)
-    check_block_lengths(block_mask, q, k, layout)
-    result = ops.flash_attention(q, k, v, attn_mask, alibi_slopes, sinks, seed, *blocks, **options)
+    tensors: tuple[Tensor | None, ...] = (q, k, v, attn_mask, alibi_slopes, sinks, seed)
+    if block_mask is not None:
+        tensors += add_block_options(options, block_mask)
+        check_block_lengths(block_mask, q, k, layout)
+    result: tuple[Tensor, Tensor] = ops.call_flash_attention(tensors, options)
     return result if return_lse else result[0]

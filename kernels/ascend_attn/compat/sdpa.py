@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import ascend_attn
 from ascend_attn.api.arguments import Precision, check_tensors, on_host, typed
 from ascend_attn.compat.choice import Choice
 from ascend_attn.compat.sparsity import checked_sparsity
 from ascend_attn.problems.checks import check_choice
 
 _NAME = "scaled_dot_product_attention"
+_DEFAULT = Choice()
 
 
 class _Route(NamedTuple):
@@ -41,7 +43,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention` on `flash_attention`."""
-    return attend(Choice(), query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return attend(_DEFAULT, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 @contextlib.contextmanager
@@ -137,13 +139,17 @@ def attend(
     enable_gqa: bool,
 ) -> Tensor:
     """SDPA on the kernel that `choice` picks."""
-    scale, dropout_p = on_host(scale), on_host(dropout_p)
+    if scale is not None and type(scale) is not float:
+        scale = on_host(scale)
+    if type(dropout_p) is not float:
+        dropout_p = on_host(dropout_p)
     options: dict[str, Any] = {"causal": typed("is_causal", is_causal, bool), "scale": scale}
     if dropout_p != 0:
         options["dropout_p"] = dropout_p
     check_tensors(3, query=query, key=key, value=value)
     if _is_plain(query, key, value, mask, typed("enable_gqa", enable_gqa, bool)):
-        plain: Tensor = choice.attend(query, key, value, mask, **options)
+        call = ascend_attn.flash_attention if choice is _DEFAULT else choice.attend
+        plain: Tensor = call(query, key, value, mask, **options)
         return plain
     outer = _outer_axes(query, key, value, enable_gqa)
     # torch.nn.attention.bias.CausalBias holds no data. Importing it would load torch._dynamo.

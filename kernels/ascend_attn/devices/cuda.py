@@ -45,6 +45,11 @@ def resident_programs(compiled: Any, shared_bytes: int, threads: int) -> int:
     return max(int(min(warps // compiled.metadata.num_warps, by_memory, slots)), 1)
 
 
+def _is_set(hook: Any) -> bool:
+    """Triton's launch hook is a chain of `calls`, unless a profiler has replaced it."""
+    return bool(getattr(hook, "calls", hook))
+
+
 class CudaDevice(Device):
     """GPU number `index`."""
 
@@ -76,20 +81,30 @@ class CudaDevice(Device):
         index = self.index
         current_device = torch._C._cuda_getDevice
         current_stream = torch._C._cuda_getCurrentRawStream
-        direct = compiled[grid]  # Skips Triton's cache lookup, which outlasts a small kernel.
-        tensors = [place for place, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
 
-        def run(*args: Any) -> None:
-            if _RECENT_TRITON and current_device() == index:
-                plain = list(args)  # Given a tensor, Triton asks the driver about its address.
-                for place in tensors:
-                    plain[place] = args[place].data_ptr()
-                direct(*plain, stream=current_stream(index))
-            else:
-                with torch.cuda.device(index):
-                    kernel[grid](*args, **options)
+        def through_triton(*args: Any) -> None:
+            with torch.cuda.device(index):
+                kernel[grid](*args, **options)
 
-        return run
+        if not _RECENT_TRITON:
+            return through_triton
+        launch, hooks = compiled.run, triton.knobs.runtime
+        # The Nones are the two launch hooks and the metadata for them.
+        head = (*grid, 0, compiled.function, compiled.packed_metadata, None, None, None)
+        tensors = [n for n, arg in enumerate(args, len(head)) if isinstance(arg, torch.Tensor)]
+
+        def directly(*args: Any) -> None:
+            """Skips Triton's cache lookup, which outlasts a small kernel, and its empty hooks."""
+            is_hooked = _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook)
+            if is_hooked or current_device() != index:
+                return through_triton(*args)
+            plain: list[Any] = [*head, *args]
+            plain[len(grid)] = current_stream(index)
+            for place in tensors:  # Given a tensor, Triton asks the driver about its address.
+                plain[place] = plain[place].data_ptr()
+            launch(*plain)
+
+        return directly
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self.index):

@@ -5,7 +5,7 @@ A model's cache grows at each step, so these plans hold for any number of keys, 
 and the mask, and any offset.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,16 +31,17 @@ FEWEST_KEYS = 256
 """For several queries. One query takes this path with any number of keys."""
 
 
-def _mask_strides(mask: Tensor, len_q: int, len_k: int) -> tuple[int, int] | None:
-    """Of the batch and head axes, if the kernel can read this as a key mask."""
-    if mask.dim() not in (1, 2, 3, 4):
+def _key_mask(mask: Tensor, len_q: int, len_k: int) -> tuple[tuple[int, ...], int, int] | None:
+    """The outer sizes and the strides of batch and heads, if the kernel can read this mask."""
+    shape = tuple(mask.shape)
+    if not 1 <= len(shape) <= 4:
         return None
-    batch, heads, queries, keys = (1, 1, 1, *mask.shape)[-4:]
+    batch, heads, queries, keys = (1, 1, 1, *shape)[-4:]
     b, h, row, column = (0, 0, 0, *mask.stride())[-4:]
     if keys != len_k or (column != 1 and keys > 1) or (row and queries > 1):
         return None
     b, h = b if batch > 1 else 0, h if heads > 1 else 0
-    return None if h and len_q > 1 else (b, h)
+    return None if h and len_q > 1 else (shape[:-1], b, h)
 
 
 class _Decode:
@@ -81,7 +82,8 @@ class _Decode:
         arguments["cache_k_b"], arguments["cache_v_b"] = k_b // unit, v_b // unit
         arguments["cache_k_h"], arguments["cache_v_h"] = k_h // unit, v_h // unit
         arguments["cache_k_s"], arguments["cache_v_s"] = k_s // unit, v_s // unit
-        out, lse = q.new_empty(self._shapes[0]), q.new_empty(self._shapes[1], dtype=torch.float32)
+        out_shape, lse_shape = self._shapes  # PyTorch parses sizes faster than a tuple of them.
+        out, lse = q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=torch.float32)
         self._run(arguments, out, lse, seen)
         if problem.len_q == 1:
             return out, lse
@@ -89,10 +91,6 @@ class _Decode:
 
 
 _plans: Plans[_Decode] = Plans()
-
-
-def _lasting(x: Tensor, sizes: tuple[int, ...]) -> Hashable:
-    return sizes, x.dtype, x.device, x.data_ptr() & 15 == 0
 
 
 def _decode(
@@ -103,7 +101,9 @@ def _decode(
     mask: Tensor | None = None,
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
-    *others: Tensor | None,
+    seed: Tensor | None = None,
+    block_lists: Tensor | None = None,
+    block_order: Tensor | None = None,
 ) -> Result | None:
     """`None` for a call that the flash kernel has to take, or that its checks will refuse."""
     axis = 1 if options.get("layout") == "BSHD" else 2
@@ -115,31 +115,31 @@ def _decode(
         return None
     if not (1 if len_q == 1 else FEWEST_KEYS) <= len_k <= MOST_TOKENS - abs(offset):
         return None
-    if options.get("p_format") is not None or (others and any(t is not None for t in others)):
-        return None  # The others are dropout's seed and a block mask.
-    device, q_strides, strides = devices.of(q.device), q.stride(), k.stride() + v.stride()
+    if not (options.get("p_format") is seed is block_lists is block_order is None):
+        return None
+    place = q.device
+    device, q_strides, strides = devices.of(place), q.stride(), k.stride() + v.stride()
     if device.target.compiler == OLDEST or not q_strides[3] == strides[3] == strides[7] == 1:
         return None
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v}
     mask_kind, mask_h = None, 0
     if mask is not None:
-        if (mask_strides := _mask_strides(mask, len_q, len_k)) is None:
+        if (found := _key_mask(mask, len_q, len_k)) is None:
             return None
-        mask_b, mask_h = mask_strides
-        mask_kind = _lasting(mask, mask.shape[:-1]), mask_h == 0
-        values = mask.view(torch.int8) if mask.dtype == torch.bool else mask
-        arguments |= {"mask": values, "mask_b": mask_b, "mask_h": mask_h}
+        outer, mask_b, mask_h = found
+        mask_kind = outer, mask_h == 0, mask.dtype, mask.device, mask.data_ptr() & 15 == 0
+        arguments["mask"] = mask.view(torch.int8) if mask.dtype is torch.bool else mask
+        arguments["mask_b"], arguments["mask_h"] = mask_b, mask_h
 
     aligned = (strides[0] | strides[1] | strides[2] | strides[4] | strides[5] | strides[6]) & 7 == 0
     key = (
         device,
         lookup.current(),
-        *(options | {"offset": 0}).items(),
-        q_strides,
+        tuple((options | {"offset": 0} if offset else options).items()),
         aligned,
-        _lasting(q, q_shape),
-        _lasting(k, (k_shape[0], k_shape[3 - axis], k_shape[3])),
-        _lasting(v, (v_shape[0], v_shape[3 - axis], v_shape[3])),
+        (q_shape, q_strides, q.dtype, place, q.data_ptr() & 15 == 0),
+        (k_shape[0], k_shape[3 - axis], k_shape[3], k.dtype, k.device, k.data_ptr() & 15 == 0),
+        (v_shape[0], v_shape[3 - axis], v_shape[3], v.dtype, v.device, v.data_ptr() & 15 == 0),
         mask_kind,
         slopes if slopes is None else kind_of(slopes),
         sinks if sinks is None else kind_of(sinks),

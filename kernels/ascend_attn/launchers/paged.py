@@ -229,7 +229,9 @@ class Paged:
                 lses.fill_(-math.inf)
                 if splits == 1:
                     out.zero_()
-            launch(out=out, parts=parts, lse=lses, gains=gains, **arguments)
+            arguments["out"], arguments["parts"] = out, parts
+            arguments["lse"], arguments["gains"] = lses, gains
+            launch(**arguments)
             if splits > 1:
                 merge(outs=parts, lses=lses, gains=gains, out=out, lse=lse, parts=splits)
 

@@ -10,7 +10,7 @@ from ascend_attn.launchers.backward import plan_backward
 from ascend_attn.launchers.decode import with_decode
 from ascend_attn.launchers.flash import plan_flash
 from ascend_attn.ops.attention import GEOMETRY, define_attention
-from ascend_attn.ops.registry import library, refuse_gradients
+from ascend_attn.ops.registry import library, refuse_gradients, with_bypass
 from ascend_attn.problems.flash import Gradients, check_backward, check_flash
 
 QKV = "Tensor q, Tensor k, Tensor v"
@@ -99,6 +99,7 @@ flash_attention = define_attention(
     autocast=3,
     wrap=with_decode,
 )
+call_flash_attention = with_bypass(flash_attention)
 flash_attention_varlen = define_attention(
     "flash_attention_varlen",
     _PACKED,

@@ -13,6 +13,8 @@ from ascend_attn.problems.checks import own_layout
 
 _Key = torch._C.DispatchKey
 _launchers: dict[str, Callable[..., Any]] = {}
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_VALUES = (float, bool, str, int, type(None))
 
 
 def _needs_gradient(args: Iterable[Any]) -> bool:
@@ -80,13 +82,16 @@ def define(
 ) -> Any:
     """Define an op for every device. Under autocast its first `autocast` arguments are cast."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    if "str layout" in schema:
-        real, fake = _with_own_layout(real), _with_own_layout(fake)
+    has_layout = "str layout" in schema
+    if has_layout:
+        fake = _with_own_layout(fake)
     op = getattr(torch.ops.ascend_attn, name).default
     names = [argument.name for argument in op._schema.arguments]
 
     def launcher(*args: Any, **options: Any) -> Any:
         devices.of(args[0].device).check_formats(names, args)
+        if has_layout and "layout" in options:
+            options["layout"] = own_layout(options["layout"])
         return real(*args, **options)
 
     _launchers[name] = launcher
@@ -106,6 +111,44 @@ def define(
     for key in _AUTOCAST_KEYS if autocast else ():
         library.impl(name, cast_and_call, key)
     return op
+
+
+def _is_watched() -> bool:
+    """Whether a mode, a transform, autocast, a tracer or the profiler has to see this op."""
+    return bool(
+        torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+    )
+
+
+def with_bypass(op: Any) -> Callable[[tuple[Tensor | None, ...], dict[str, Any]], Any]:
+    """`op(*tensors, **options)`, without the dispatcher when it would only call the launcher."""
+    launcher = _launchers[op.name().partition("::")[2]]
+
+    def call(tensors: tuple[Tensor | None, ...], options: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or _is_watched():
+            return op(*tensors, **options)
+        records = torch.is_grad_enabled()
+        for x in tensors:
+            if x is not None and (
+                type(x) not in _PLAIN_TENSORS
+                or (records and x.requires_grad)
+                or x.is_meta
+                or x.is_neg()
+                or x._is_zerotensor()
+            ):
+                return op(*tensors, **options)
+        for value in options.values():
+            if type(value) not in _PLAIN_VALUES:  # The dispatcher converts it.
+                return op(*tensors, **options)
+        return launcher(*tensors, **options)
+
+    return call
 
 
 def _raise_no_backward(grad: Tensor, op: str) -> Tensor:

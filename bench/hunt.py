@@ -8,14 +8,21 @@ import collections
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 
 import torch
 
 from ascend_attn import testing
 from ascend_attn.config import lookup
+from ascend_attn.devices.ascend import ascend_target
+from ascend_attn.devices.releases import OLDEST
 from ascend_attn.launchers.plan import ConfigWarning
+from ascend_attn.tools import workloads
 from ascend_attn.tools.cli.common import table
+from ascend_attn.tools.toolchain.install import find_compiler
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART
 from ascend_attn.tools.workloads.drawn import FAMILY, OPS, Drawn, draw
+from ascend_attn.tools.workloads.serving import Cached
 
 RESULTS = ("right", "stepped down", "failed")
 
@@ -45,12 +52,27 @@ def judge(call: Drawn) -> tuple[str, str]:
     return "failed" if not error <= 1 else "stepped down" if steps else "right", details
 
 
+def shipped_calls(compiler: str) -> Iterator[Drawn]:
+    """For each config that this compiler gets, a call of the heaviest class that it serves."""
+    target = ascend_target("any", 20, 40, find_compiler(compiler).release)
+    for op, suite in workloads.suites().items():
+        last = {
+            next((e for e in lookup.shipped().entries if e.matches(target, shape)), None): shape
+            for shape in suite.tunable.shapes()
+        }
+        for shape in last.values():
+            workload = suite.workload(shape).small()
+            if not (target.compiler == OLDEST and isinstance(workload, Cached)):
+                yield Drawn(op=op, target=DEFAULT_PART, compiler=compiler, workload=workload)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--seeds", nargs=2, type=int, default=(0, 600), metavar=("A", "B"), help="A up to B - 1")
     add("--shard", type=shard, default=(0, 1), metavar="i/n", help="part i of n, counted from 0")
     add("--op", nargs="+", choices=OPS, metavar="OP", help=f"only some of: {', '.join(OPS)}")
+    add("--configs", metavar="RELEASE", help="run every shipped config instead, on this compiler")
     add("--verbose", action="store_true", help="also print the calls that are right")
     arguments = parser.parse_args()
     index, count = arguments.shard
@@ -59,9 +81,9 @@ def main() -> int:
         key: collections.defaultdict(collections.Counter) for key in Drawn._fields
     }
     total: collections.Counter[str] = collections.Counter()
-    for seed in range(*arguments.seeds):
-        call = draw(seed)
-        if seed // FAMILY % count != index or call.op not in (arguments.op or OPS):
+    drawn = ((seed, draw(seed)) for seed in range(*arguments.seeds))
+    for seed, call in enumerate(shipped_calls(arguments.configs)) if arguments.configs else drawn:
+        if seed // FAMILY % count != index or call.op not in (arguments.op or [call.op]):
             continue
         start = time.monotonic()
         result, details = judge(call)

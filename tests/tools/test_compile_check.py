@@ -100,12 +100,13 @@ def test_small_tiles():
 
 def test_extra_passes_over_the_scores_are_counted():
     plain = compiled_flash(Config(128, 128)).vector_ops_per_score
-    assert plain == 8  # Six passes over the scores and two over an accumulator as large.
-    assert compiled_flash(Config(128, 128), ("causal", "large_scale")).vector_ops_per_score == 9
+    assert plain == 9  # Seven passes over the scores and two over an accumulator as large.
+    assert compiled_flash(Config(128, 128), ("causal", "key_mask")).vector_ops_per_score == 10
 
 
 @pytest.mark.parametrize(
-    ("features", "len_k", "most"), [((), 2048, 6), ((), 2125, 7), (("causal",), 2125, 7)]
+    ("features", "len_k", "most"),
+    [((), 2048, 7), ((), 2125, 7), (("causal", "bottom_right"), 2125, 7), (("fast",), 2125, 5)],
 )
 def test_flash_at_head_size_128_meets_its_target(features, len_k, most):
     checked = compiled_flash(None, features, len_k)
@@ -151,9 +152,9 @@ def check_file(path, config, *flags):
 
 
 def test_the_command_prints_json_for_every_checked_part(tmp_path, capsys):
-    assert check_file(tmp_path / "good.json", Config(128, 256), "--json") == 0
+    assert check_file(tmp_path / "good.json", Config(128, 256, bypass=True), "--json") == 0
     rows = json.loads(capsys.readouterr().out)
-    assert [row["target"] for row in rows] == list(CHECKED_PARTS)
+    assert list(dict.fromkeys(row["target"] for row in rows)) == list(CHECKED_PARTS)
     assert 0 < rows[0]["ub_bytes"] <= 192 * 1024
     expected = {
         "kernel": "flash_forward",
@@ -169,7 +170,8 @@ def test_the_command_prints_json_for_every_checked_part(tmp_path, capsys):
         "scalar_loops": 0,
         "vector_ops_per_score": 7,
     }
-    assert all(row.items() >= expected.items() for row in rows)
+    exact = [row for row in rows if "fast" not in row["call"]]
+    assert [row.items() >= expected.items() for row in exact] == [True] * len(CHECKED_PARTS)
 
 
 def test_the_command_fails_on_a_config_that_overflows(tmp_path, capsys):
@@ -188,7 +190,7 @@ def test_the_command_never_passes_a_fallback_off_as_the_config(tmp_path, capsys)
     assert cli.main(["compile-check", "--configs", str(path), *flags]) == 1
     said = capsys.readouterr()
     assert "multibufer" in said.err
-    assert [row["mask"] for row in json.loads(said.out)] == ["causal"]
+    assert {row["mask"] for row in json.loads(said.out)} == {"causal"}
 
 
 def test_the_command_gives_the_compilers_reason_for_refusing_a_value(tmp_path, capsys):

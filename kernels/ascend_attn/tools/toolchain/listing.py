@@ -64,12 +64,20 @@ class Values:
         return 0, 0
 
     def calls(self, parent: Op, times: int = 1, depth: int = 0) -> Iterator[tuple[Op, int, int]]:
-        """Each call, how often fixed loops repeat it, and how many run-time loops hold it."""
+        """Each call, how often fixed loops repeat it, and how many run-time loops hold it.
+
+        Of a task's key loops only the first counts. A second one takes just the edges.
+        """
+        has_key_loop = False
         for op in (op for region in parent.regions for op in region.ops):
             if op.name == "func.call":
                 yield op, times, depth
             elif op.name == "scf.for":
                 trips = self.trips(op)
+                if depth == 1 and trips is None and any("sync_block" in x.name for x in op.walk()):
+                    if has_key_loop:
+                        continue
+                    has_key_loop = True
                 yield from self.calls(op, times * (trips or 1), depth + (trips is None))
             elif "unlikely_condition" not in op.attributes:
                 yield from self.calls(op, times, depth)

@@ -147,6 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("."), metavar="FOLDER")
     parser.add_argument("--quick", action="store_true", help="only B2 H16 S8192 D128, and no plot")
+    parser.add_argument("--no-flex", action="store_true", help="FlexAttention is slow to compile")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU; on an NPU, `ascend-attn check` times the kernels")
@@ -163,9 +164,11 @@ def main() -> None:
         row for case in SINGLE[: 2 if arguments.quick else None] for row in compare(*case, names)
     ]
     if not arguments.quick:
-        with Workers(min(len(os.sched_getaffinity(0)), 12), timeout_s=300) as workers:
-            list(workers.map(compile_ahead, GRID))
-        results["grid"] = [row for case in GRID for row in compare(*case, FLOAT)]
+        if not arguments.no_flex:
+            with Workers(min(len(os.sched_getaffinity(0)), 12), timeout_s=300) as workers:
+                list(workers.map(compile_ahead, GRID))
+        in_grid = FLOAT[:4] if arguments.no_flex else FLOAT
+        results["grid"] = [row for case in GRID for row in compare(*case, in_grid)]
         results["head_sizes"] = [row for case in HEAD_SIZES for row in compare(*case, FLOAT[:4])]
         results["relative"] = relative_speeds()
         results["host_us"] = host_microseconds()

@@ -52,14 +52,6 @@ def _per_key(ptr: tl.tensor, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 
 @helper
-def _column_sums(v: Int8Values, index: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    sums = load_per_column(v.sums_ptr, index, v.COLS)
-    if TILES == 2:
-        sums += load_per_column(v.sums_ptr, index + 1, v.COLS)
-    return sums
-
-
-@helper
 def _integer_pv(
     weights: tl.tensor,
     v: Int8Values,
@@ -81,6 +73,9 @@ def _integer_pv(
         values = tl.trans(load_block(v.ptr, index, v.COLS, v.COLS, N, v.LOAD))
     else:
         values = load_block(v.ptr, index, KEY_TILE, N, v.COLS, v.LOAD)
+        sums = load_per_column(v.sums_ptr, index, v.COLS)
+        if N > KEY_TILE:
+            sums += load_per_column(v.sums_ptr, index + 1, v.COLS)
     offset = tl.broadcast_to(sums, (p.shape[0], v.COLS))
     return int_to_float(tl.dot(p, values, offset, out_dtype=tl.int32), convert.TO_FLOAT), top
 
@@ -117,8 +112,8 @@ def int8_forward(
             for index in range(count_phase(walk, task, PHASE)):
                 tile: Tile = phase_tile(walk, task, PHASE, index)
                 stored = start + tile.col // KEY_TILE
-                if v.scale_ptr is not None:  # NVIDIA does not prefetch these, so they come first.
-                    sums = _column_sums(v, stored, walk.JOINED if PHASE == 0 else 1)
+                # NVIDIA does not prefetch these. On Ascend they must stay beside their dot.
+                sums = load_per_column(v.sums_ptr, stored, v.COLS) if v.TRANSPOSED else None
                 scores = _products(queries, k, stored, walk.JOINED if PHASE == 0 else 1, convert)
                 if not scoring.exponent.SCALES:
                     scores *= row_scale[:, None]

@@ -91,7 +91,8 @@ def draw(timed: Timed, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 3.2), layout="constrained")
-    axes, lanes = figure.subplots(), []
+    axes = figure.subplots()
+    lanes: list[str] = []
     for core, (pipe, name) in itertools.product(timed.cores, enumerate(PIPES)):
         bars = [(x.start, x.end - x.start) for x in core.spans if x.pipe == pipe]
         if bars := [bar for bar in bars if bar[0] < _DRAWN_CYCLES]:

@@ -56,7 +56,8 @@ def two_images():
 @pytest.mark.parametrize(
     ("kind", "first"), [("qwen2_5_vl", [0, 16, 24, 28]), ("qwen3_vl", [0, 24, 28])]
 )
-def test_one_call_per_layer_forward_and_backward(kind, first):
+def test_one_call_per_layer_forward_and_backward(kind, first, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # For the patch embedding.
     ours, eager = models(kind)
     ours.set_attn_implementation("ascend_attn")
     inputs, weights = two_images(), torch.randn(10, 32, device=DEVICE) / 10

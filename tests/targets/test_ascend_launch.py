@@ -334,7 +334,10 @@ def test_warmup_takes_keywords_and_keeps_the_alignment_of_views(start):
 
 
 def test_a_config_that_does_not_compile_warns_once_and_steps_down():
-    npu = Counting(lambda source: source.ast.constants["walk_BLOCK_N"] > 64)
+    def tile(values):
+        return values["walk_BLOCK_M"], values["walk_BLOCK_N"] * values["walk_JOINED"]
+
+    npu = Counting(lambda source: tile(source.ast.constants)[1] > 64)
     with npu.active(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in (300, 300, 400):
@@ -342,14 +345,8 @@ def test_a_config_that_does_not_compile_warns_once_and_steps_down():
     [warning] = [w for w in caught if w.category is ConfigWarning]
     assert "128x256" in str(warning.message)
     assert "ub overflow" in str(warning.message)
-    assert [
-        (s.ast.constants["walk_BLOCK_M"], s.ast.constants["walk_BLOCK_N"]) for s in npu.compiled
-    ] == [
-        (128, 256),
-        (128, 128),
-        (128, 64),
-    ]
-    assert [x.arguments["walk_BLOCK_N"] for x in npu.launches] == [64] * 3
+    assert [tile(s.ast.constants) for s in npu.compiled] == [(128, 256), (128, 128), (128, 64)]
+    assert [tile(x.arguments) for x in npu.launches] == [(128, 64)] * 3
 
 
 def test_the_real_compilers_overflow_steps_down_to_what_fits():

@@ -187,6 +187,7 @@ def test_a_pattern_is_found_where_its_fault_is(page, name, find, workaround):
 SIZE = Size(1, 2, 1, 300, 333, 128)
 SHIPPED = [
     Attention("flash_attention", "bf16", SIZE, ("key_mask",)),
+    Attention("flash_attention", "bf16", SIZE._replace(len_k=1100), ("fast", "key_mask")),
     Attention("int8_attention", "bf16", SIZE, ("key_mask",)),
     Attention("int8_attention_float_pv", "bf16", SIZE),
     Training("flash_backward_q", "bf16", SIZE, ("float_mask", "mask_gradient")),

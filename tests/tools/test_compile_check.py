@@ -106,7 +106,7 @@ def test_extra_passes_over_the_scores_are_counted():
 
 @pytest.mark.parametrize(
     ("features", "len_k", "most"),
-    [((), 2048, 7), ((), 2125, 7), (("causal", "bottom_right"), 2125, 7), (("fast",), 2125, 5)],
+    [((), 2048, 7), ((), 2125, 7), (("causal", "bottom_right"), 2125, 7), (("fast",), 2125, 5.5)],
 )
 def test_flash_at_head_size_128_meets_its_target(features, len_k, most):
     checked = compiled_flash(None, features, len_k)

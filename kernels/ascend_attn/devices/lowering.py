@@ -61,11 +61,10 @@ class Lowering:
         Huawei's compiler halves the rows between the vector cores, and then cuts each half again.
         Under 8 rows, a cut's fp32 value per row is not aligned, and the library turns to scalars.
         """
-        cuts, most = (
-            (dict(self.options) | options).get("tile_mix_vector_loop", 1),
-            max(rows // 16, 1),
-        )
-        return options | {"tile_mix_vector_loop": most} if cuts > most else options
+        cuts = (dict(self.options) | options).get("tile_mix_vector_loop", 1)
+        most = max(rows // 16, 1)
+        too_many = isinstance(cuts, int) and cuts > most  # The compiler refuses any other type.
+        return options | {"tile_mix_vector_loop": most} if too_many else options
 
     def with_handovers(self, options: dict[str, Any], handovers: int) -> dict[str, Any]:
         """The options for a loop that hands over so many tiles in a row between cores.
@@ -74,4 +73,5 @@ class Lowering:
         A flag counts only to 15.
         """
         depth = (dict(self.options) | options).get("set_workspace_multibuffer", 1)
-        return options | {"set_workspace_multibuffer": 2} if depth * handovers > 15 else options
+        overflows = isinstance(depth, int) and depth * handovers > 15
+        return options | {"set_workspace_multibuffer": 2} if overflows else options

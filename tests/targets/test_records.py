@@ -213,7 +213,8 @@ def test_a_compile_error_marks_the_real_lines(build):
 
 @pytest.mark.short
 @pytest.mark.upstream
-def test_compiled_code_has_the_real_file_and_lines():
+def test_compiled_code_has_the_real_file_and_lines(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # Another checkout's entry has its path.
     line = inspect.getsourcelines(read.fn)[1] + 1
     assert inspect.getsource(read.fn).splitlines()[1].startswith("    return tl.load(")
     assert f'"{__file__}":{line}:' in nvidia_ir(transform)

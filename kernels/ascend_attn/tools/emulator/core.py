@@ -8,7 +8,7 @@ import numpy as np
 from ascend_attn.tools.emulator.elements import decode, encode, is_float
 from ascend_attn.tools.emulator.faults import EmulationError
 from ascend_attn.tools.emulator.memory import ON_CHIP_BYTES, Buffer, Memory, MemRef, Tile
-from ascend_attn.tools.emulator.sync import PIPES, Access, Channel, History, Pipes, S, V
+from ascend_attn.tools.emulator.sync import PIPES, Access, Channel, History, Pipes, S, UnitFlags, V
 
 _NAMES = {"ub": "the unified buffer", "cbuf": "L1", "cc": "L0C"}
 
@@ -21,6 +21,7 @@ class Core:
         self.at: object = "its start"
         """The instruction that is running."""
         self.pipes = Pipes(number)
+        self.unit_flags = UnitFlags(self.pipes)
         self.buffers = {
             space: Buffer.whole(Memory.unwritten(_NAMES[space], ON_CHIP_BYTES[space]))
             for space in (("ub",) if number else ("cbuf", "cc"))
@@ -55,6 +56,7 @@ class Core:
 
     def finish(self) -> None:
         self.pipes.finish()
+        self.unit_flags.finish()
         for channel in self._incoming:
             channel.finish()
 

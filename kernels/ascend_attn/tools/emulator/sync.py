@@ -87,6 +87,36 @@ def _name(source: int, target: int, event: int) -> str:
     return f"event {event} from {PIPES[source]} to {PIPES[target]}"
 
 
+class UnitFlags:
+    """With the option `unit_flag`, a flag on each fractal of L0C orders M and FIX, and no event.
+
+    A product waits until its fractals are empty, and the fixpipe until they are full. In mode
+    UPDATE each then turns the flags over (Ascend C, the sample `mmad_unitflag`).
+    """
+
+    UPDATE = 3
+
+    def __init__(self, pipes: Pipes) -> None:
+        self._pipes = pipes
+        self._full: set[int] = set()
+        self._turned: dict[int, Clock] = {}
+
+    def wait(self, pipe: int, fractals: set[int]) -> None:
+        if stuck := fractals & self._full if pipe == M else fractals - self._full:
+            other = "no fixpipe empties" if pipe == M else "no product fills"
+            raise EmulationError("deadlock", f"it waits for {len(stuck)} fractals that {other}")
+        for clock in {self._turned[x] for x in fractals & self._turned.keys()}:
+            self._pipes.after(pipe, clock)
+
+    def turn(self, pipe: int, fractals: set[int]) -> None:
+        self._full ^= fractals
+        self._turned |= dict.fromkeys(fractals, self._pipes.drained(pipe))
+
+    def finish(self) -> None:
+        if self._full:
+            raise EmulationError("flag", f"{len(self._full)} unit flags are still set at the end")
+
+
 class Channel:
     """The cross-core flags from one core to another. Each flag is a counter."""
 

@@ -10,7 +10,7 @@ from ascend_attn.tools.emulator.library.symbols import Symbols
 from ascend_attn.tools.emulator.library.transfers import moves_in_blocks
 from ascend_attn.tools.emulator.memory import BLOCK_BYTES, MemRef
 from ascend_attn.tools.emulator.sync import FIX, MTE1, MTE2, MTE3, M, V
-from ascend_attn.tools.timeline.core import TimedCore
+from ascend_attn.tools.timeline.core import Span, TimedCore
 from ascend_attn.tools.timeline.rates import VECTOR_CYCLES
 
 COSTS = Symbols()
@@ -111,13 +111,15 @@ def arange(core: TimedCore, result: MemRef, *rest: int) -> None:
     core.run(V, _instruction("adds", _steps(result), 3))
 
 
-def _move(core: TimedCore, pipe: int, outside: MemRef, bytes_per_s: float) -> None:
+def _move(
+    core: TimedCore, pipe: int, outside: MemRef, bytes_per_s: float, behind: Span | None = None
+) -> None:
     """A row takes whole blocks, however short it is."""
     if count := outside.count:
         width = outside.sizes[-1] if outside.strides[-1] == 1 else 1
         size = count // width * -(-width * outside.bits // (8 * BLOCK_BYTES)) * BLOCK_BYTES
         core.moved[outside.buffer] += size
-        core.run(pipe, core.cycles(size, bytes_per_s))
+        core.run_behind(pipe, core.cycles(size, bytes_per_s), behind)
 
 
 @COSTS(r"load_gm_to_ubuf_\w+")
@@ -150,25 +152,32 @@ def fill(core: TimedCore, value: Any, target: MemRef) -> None:
 
 @COSTS(r"fixpipe_\w+")
 def store_matrix(core: TimedCore, source: MemRef, target: MemRef, *rest: Any) -> None:
-    _move(core, FIX, target, core.rates.l0c_to_gm)
+    """With the unit flag, it follows the last step of the product."""
+    *_, unit_flag = rest
+    _move(core, FIX, target, core.rates.l0c_to_gm, core.latest(M) if unit_flag else None)
 
 
 @COSTS(r"mma_tile_(?P<biased>with_)?\w+")
 def multiply(core: TimedCore, a: MemRef, *rest: Any, biased: str | None) -> None:
-    """Cube/LocalMmad.cpp cuts the inner axis into steps, and loads one while it multiplies one."""
+    """Cube/LocalMmad.cpp cuts the inner axis into steps, and loads one while it multiplies one.
+
+    With the unit flag, its first step follows the fixpipe that empties L0C.
+    """
     _, _, m, k, n, *rest = rest  # type: ignore[assignment]
-    c, wait_a, wait_b, free_a, free_b, *_ = rest[1:] if biased else rest
+    c, wait_a, wait_b, free_a, free_b, *_, unit_flag = rest[1:] if biased else rest
     size, rows, rates = a.bits // 8, pitch_of(c), core.rates
     grain = max(16, BLOCK_BYTES // size)
     step = max(_L0_HALF_BYTES // size // max(rows, c.sizes[0] * c.sizes[3]) // grain, 1) * grain
     for event in {wait_a, wait_b} - {NO_EVENT}:
         core.wait_flag(MTE2, MTE1, event)
     halves = [core.free[M]] * 2  # When each half of L0 is free again.
+    emptying = core.latest(FIX) if unit_flag else None
     for index, start in enumerate(range(0, k if m and n else 0, step)):
         depth = min(step, k - start) * size
         loads = core.cycles(rows * depth, rates.l1_to_l0a) + core.cycles(n * depth, rates.l1_to_l0b)
         loaded = core.run(MTE1, loads, halves[index % 2])
         blocks = rows // 16 * -(-n // 16) * -(-depth // BLOCK_BYTES)
-        halves[index % 2] = core.run(M, blocks * (1 + (size == 4)) + _CUBE_HEAD_CYCLES, loaded)
+        cycles = blocks * (1 + (size == 4)) + _CUBE_HEAD_CYCLES
+        halves[index % 2] = core.run_behind(M, cycles, emptying, loaded)
     for event in {free_a, free_b} - {NO_EVENT}:
         core.set_flag(MTE1, MTE2, event)

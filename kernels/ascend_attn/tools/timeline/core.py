@@ -53,6 +53,15 @@ class TimedCore:
         self.spans.append(Span(pipe, start, end))
         return end
 
+    def run_behind(self, pipe: int, cycles: float, ahead: Span | None, after: float = 0.0) -> float:
+        """Issue an instruction that may overlap `ahead`, but neither starts nor ends before it."""
+        if ahead is not None:
+            after = max(after, ahead.start, ahead.end - cycles)
+        return self.run(pipe, cycles, after)
+
+    def latest(self, pipe: int) -> Span | None:
+        return next((span for span in reversed(self.spans) if span.pipe == pipe), None)
+
     def cycles(self, size: float, bytes_per_s: float) -> float:
         return size / bytes_per_s * self.clock_hz
 

@@ -4,6 +4,7 @@ L1 and L0C hold a matrix in the NZ layout: as strips of columns, each of `pitch`
 bytes wide in L1, and 16 values wide in L0C.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from ascend_attn.tools.emulator.elements import Array, decode, encode, is_float
 from ascend_attn.tools.emulator.faults import EmulationError
 from ascend_attn.tools.emulator.library.symbols import CALLS
 from ascend_attn.tools.emulator.memory import BLOCK_BYTES, MemRef, Tile
-from ascend_attn.tools.emulator.sync import FIX, MTE1, MTE2, M
+from ascend_attn.tools.emulator.sync import FIX, MTE1, MTE2, M, UnitFlags
 
 NO_EVENT = -1
 _L0C_STRIP = 16
@@ -123,6 +124,24 @@ def _accumulate(core: Core, c: MemRef, a: Tile, b: Tile, start: Tile) -> None:
     _write(core, c, pitch_of(c), Tile(values, marks if marks.any() else None))
 
 
+@contextlib.contextmanager
+def _unit_flags(
+    core: Core, pipe: int, mode: int, c: MemRef, rows: int, cols: int
+) -> Iterator[None]:
+    """Wait for the flags of a matrix in L0C, and turn them over after the instruction."""
+    if mode and (rows % _FRACTAL_ROWS or cols % _L0C_STRIP):
+        raise EmulationError("unknown", "the unit flag is documented only for whole fractals")
+    fractals: set[int] = set()
+    if mode:
+        starts = np.arange(0, cols * pitch_of(c), _L0C_STRIP * pitch_of(c))[:, None]
+        elements = starts + np.arange(0, rows, _FRACTAL_ROWS) * _L0C_STRIP
+        fractals.update((c.address + elements.ravel() * (c.bits // 8)).tolist())
+        core.unit_flags.wait(pipe, fractals)
+    yield
+    if mode == UnitFlags.UPDATE:
+        core.unit_flags.turn(pipe, fractals)
+
+
 @CALLS(r"mma_tile_(?P<biased>with_\w+?_bias_)?\w+?_to_(?:float|int32_t)(?P<ta>_ta)?(?P<tb>_tb)?")
 def multiply(
     core: Core,
@@ -143,8 +162,6 @@ def multiply(
     """
     bias = rest[0] if biased else None
     c, *events, _, _, _, unit_flag = rest[1:] if biased else rest
-    if unit_flag:
-        raise EmulationError("unknown", "the emulator has no model of the unit flag")
     if k < 0 or n < 0:
         raise EmulationError("out of bounds", f"a product with k = {k} and n = {n}")
     pipes, rows, is_empty = core.pipes, pitch_of(c), 0 in (m, k, n)
@@ -162,11 +179,12 @@ def multiply(
     start = _bias(core, bias, n) if bias and init and not is_empty else Tile(0)
     if not is_empty:
         pipes.after(M, pipes.drained(MTE1))
-    core.issue(M)
-    if init and (is_empty or n < c.sizes[0] * c.sizes[3]):  # The columns that it skips are stale.
-        core.write(c, Tile(c.get().values, np.True_))
-    if not is_empty:
-        _accumulate(core, c, *operands, start if init else _read(core, c, rows, rows, n))  # type: ignore[call-arg]
+    with _unit_flags(core, M, unit_flag, c, rows, 0 if is_empty else n):
+        core.issue(M)
+        if init and (is_empty or n < c.sizes[0] * c.sizes[3]):  # The skipped columns are stale.
+            core.write(c, Tile(c.get().values, np.True_))
+        if not is_empty:
+            _accumulate(core, c, *operands, start if init else _read(core, c, rows, rows, n))  # type: ignore[call-arg]
 
 
 @CALLS(r"fixpipe_nz2nd_(?:float_to_\w+|int32_t_to_int32_t)_4d_to_2d")
@@ -174,11 +192,12 @@ def store_matrix(
     core: Core, source: MemRef, target: MemRef, quantize: int, relu: int, split: int, unit_flag: int
 ) -> None:
     """Fixpipe/Fixpipe.cpp. It can round fp32 to 16 bits on the way."""
-    if relu or split or unit_flag:
+    if relu or split:
         raise EmulationError("unknown", "the emulator has no model of these fixpipe options")
     if target.count:
-        core.issue(FIX)
-        pitch = source.strides[0] // source.strides[2]
-        values, undefined = _read(core, source, pitch, *target.sizes)
-        dense = target._replace(strides=(target.strides[0], 1))
-        core.write(dense, Tile(encode(values, target.element), undefined))
+        with _unit_flags(core, FIX, unit_flag, source, *target.sizes):
+            core.issue(FIX)
+            pitch = source.strides[0] // source.strides[2]
+            values, undefined = _read(core, source, pitch, *target.sizes)
+            dense = target._replace(strides=(target.strides[0], 1))
+            core.write(dense, Tile(encode(values, target.element), undefined))

@@ -1,5 +1,8 @@
 """The transformers integration on tiny random models, against the eager implementation."""
 
+import sys
+import types
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -276,14 +279,18 @@ def test_compiles_to_one_graph_without_a_dense_mask(whole):
     assert masks == [(2, 1, 1, 7)]
 
 
-def test_compiled_decoding_on_a_static_cache():
+def test_compiled_decoding_on_a_static_cache(monkeypatch):
     ours, eager = pair("llama")
     options = {**batch("left"), "max_new_tokens": 3, "cache_implementation": "static"}
     graphs = []
 
     def backend(graph, example):
+        def run(*inputs):  # A first launch imports modules, which must not cost a new graph.
+            monkeypatch.setitem(sys.modules, "imported_late", types.ModuleType("imported_late"))
+            return graph(*inputs)
+
         graphs.append(graph.code)
-        return graph
+        return run
 
     config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
     config._compile_all_devices = True  # generate() would not compile on a CPU.

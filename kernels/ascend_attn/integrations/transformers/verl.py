@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_ULYSSES = "verl.utils.ulysses"
+
+def _ulysses() -> Any:
+    """The key has to be a literal, or torch.compile would compile again after every import."""
+    return sys.modules.get("verl.utils.ulysses")
 
 
 def splits_sequences() -> bool:
@@ -16,13 +19,13 @@ def splits_sequences() -> bool:
 
     verl puts its all-to-all into transformers' flash attention wrapper, which we do not call.
     """
-    ulysses = sys.modules.get(_ULYSSES)
+    ulysses = _ulysses()
     return ulysses is not None and ulysses.get_ulysses_sequence_parallel_world_size() > 1
 
 
 def replaced_attention(config: Any) -> bool:
     """Whether the model's layers call flash attention by themselves, as verl makes Qwen2-VL's."""
-    if _ULYSSES not in sys.modules or getattr(config, "base_config_key", "") == "vision_config":
+    if _ulysses() is None or getattr(config, "base_config_key", "") == "vision_config":
         return False
     source = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
     return any(
@@ -44,7 +47,7 @@ def ulysses_attention(
     options: dict[str, Any],
 ) -> Tensor:
     """Trade tokens for heads, run `attend` on whole documents, and trade back. All are BSHD."""
-    ulysses = sys.modules[_ULYSSES]
+    ulysses = _ulysses()
     group = ulysses.get_ulysses_sequence_parallel_group()
     size, heads, kv_heads = group.size(), q.shape[2], k.shape[2]
     if heads % size or (kv_heads % size and size % kv_heads):

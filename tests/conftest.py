@@ -125,15 +125,18 @@ def _own_inductor_cache(tmp_path_factory):
 def _isolated(request, monkeypatch):
     """A fixed seed, poisoned outputs, the shipped configs, and bounds checks in the interpreter."""
     torch.manual_seed(0)
-    new_empty = torch.Tensor.new_empty
 
-    def poisoned(self, *args, **kwargs):
-        x = new_empty(self, *args, **kwargs)
-        if type(x) is torch.Tensor and not x.is_meta:
-            x.fill_(math.nan if x.is_floating_point() else 0x55)
-        return x
+    def poisoning(empty):
+        def poisoned(*args, **kwargs):
+            x = empty(*args, **kwargs)
+            if type(x) is torch.Tensor and not x.is_meta:
+                x.fill_(math.nan if x.is_floating_point() else 0x55)
+            return x
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        return poisoned
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+    monkeypatch.setattr(devices.cuda, "_empty_strided", poisoning(devices.cuda._empty_strided))
     monkeypatch.delenv(lookup.USER_FILE_VARIABLE, raising=False)
     on_cpu = (
         devices.using(_backend("default")) if DEVICE.type == "cpu" else contextlib.nullcontext()

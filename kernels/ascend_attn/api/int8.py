@@ -87,7 +87,8 @@ def int8_attention(
     typed("return_lse", return_lse, bool)
     blocks = add_block_options(options, block_mask)
     check_block_lengths(block_mask, q, k, layout)
-    result = ops.int8_attention(q, k, v, attn_mask, *blocks, pv=typed("pv", pv, str), **options)
+    options["pv"] = typed("pv", pv, str)
+    result = ops.call_int8_attention((q, k, v, attn_mask, *blocks), options)
     return result if return_lse else result[0]
 
 

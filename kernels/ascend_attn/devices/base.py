@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch import Tensor
+
 from ascend_attn.devices.lowering import Lowering
 from ascend_attn.tiles.records import spelled_out
 
@@ -14,6 +16,8 @@ Unit = Literal["cube", "vector"]
 """The cores that a kernel runs on: "cube" if it holds a dot."""
 
 Run = Callable[..., object]
+Allocate = Callable[[Tensor], list[Tensor]]
+"""Makes a plan's unwritten tensors, on the device of its argument."""
 
 
 class CompileError(RuntimeError):
@@ -58,6 +62,9 @@ def _places(*names: str) -> dict[str, int]:
 class Device(ABC):
     """One place where kernels run."""
 
+    takes_list = False
+    """Whether what `load` gives takes its arguments as one list, which it may change."""
+
     def __init__(self, target: Target) -> None:
         self.target, self.lowering = target, target.lowering
         self._failures: dict[Hashable, str] = {}
@@ -79,10 +86,16 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all work on the device."""
 
+    def allocator(self, *templates: Tensor) -> Allocate:
+        """For tensors with the shapes and dtypes of these dense ones, which need no data."""
+        kinds = [(tuple(x.shape), x.dtype) for x in templates]
+        return lambda like: [like.new_empty(*shape, dtype=dtype) for shape, dtype in kinds]
+
     def bind(self, kernel: Any, unit: Unit, options: Mapping[str, Any], **values: Any) -> Run:
         """Fix a kernel's records and scalars. The result takes its pointers by name.
 
         A pointer that is not given is `None`. A scalar can be given again, to replace its value.
+        One dict, `by_name`, can stand for all the keywords, and is faster than many.
         """
         plain = spelled_out(**values)
         fixed = [
@@ -93,14 +106,17 @@ class Device(ABC):
         options, places = {**dict(self.lowering.options), **options}, _places(*kernel.arg_names)
         run: Run | None = None
 
-        def launch(**given: Any) -> None:
+        def launch(by_name: dict[str, Any] | None = None, **given: Any) -> None:
             nonlocal run
             args = fixed.copy()
-            for name, value in given.items():
+            for name, value in (by_name or given).items():
                 args[places[name]] = value
             if run is None:
                 run = self._load_once(kernel, unit, args, options)
-            run(*args)
+            if self.takes_list:
+                run(args)
+            else:
+                run(*args)
 
         return launch
 

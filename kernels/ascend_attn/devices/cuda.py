@@ -1,5 +1,6 @@
 """NVIDIA GPUs."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,12 +8,15 @@ import torch
 import triton
 from packaging.version import Version
 
-from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
+from ascend_attn.devices.base import Allocate, CompileError, Device, Run, Target, Unit
 from ascend_attn.devices.lowering import Lowering
 
 # Some older releases lack descriptors or gathers, abort on assembly that feeds a dot, or call a
 # compiled kernel without its constexprs.
-_RECENT_TRITON = Version(triton.__version__).release >= (3, 6)
+_RELEASE = Version(triton.__version__).release[:2]
+_RECENT_TRITON = _RELEASE >= (3, 6)
+# What compiled graphs allocate with, on the current GPU. It takes half the time of `new_empty`.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _SCHEDULERS = 4  # In a multiprocessor.
 _REGISTERS = 16384  # Of each scheduler, which its warps cannot share with another's.
 _RESERVED_BYTES = 1024  # Of shared memory, for each program.
@@ -45,13 +49,10 @@ def resident_programs(compiled: Any, shared_bytes: int, threads: int) -> int:
     return max(int(min(warps // compiled.metadata.num_warps, by_memory, slots)), 1)
 
 
-def _is_set(hook: Any) -> bool:
-    """Triton's launch hook is a chain of `calls`, unless a profiler has replaced it."""
-    return bool(getattr(hook, "calls", hook))
-
-
 class CudaDevice(Device):
     """GPU number `index`."""
+
+    takes_list = True
 
     def __init__(self, index: int) -> None:
         if "nvidia" not in triton.backends.backends:
@@ -82,29 +83,44 @@ class CudaDevice(Device):
         current_device = torch._C._cuda_getDevice
         current_stream = torch._C._cuda_getCurrentRawStream
 
-        def through_triton(*args: Any) -> None:
+        def through_triton(args: list[Any]) -> None:
             with torch.cuda.device(index):
                 kernel[grid](*args, **options)
 
         if not _RECENT_TRITON:
             return through_triton
-        launch, hooks = compiled.run, triton.knobs.runtime
+        launch, hooks, extras = compiled.run, triton.knobs.runtime, []
+        if _RELEASE == (3, 6) and not (launch.global_scratch_size or launch.profile_scratch_size):
+            # Triton's wrapper would only add two flags and the scratch buffers.
+            extras = [launch.launch_cooperative_grid, launch.launch_pdl, None, None]
+            launch = launch.launch
         # The Nones are the two launch hooks and the metadata for them.
-        head = (*grid, 0, compiled.function, compiled.packed_metadata, None, None, None)
-        tensors = [n for n, arg in enumerate(args, len(head)) if isinstance(arg, torch.Tensor)]
+        head = (*grid, 0, compiled.function, *extras, compiled.packed_metadata, None, None, None)
+        tensors = [n for n, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
 
-        def directly(*args: Any) -> None:
+        def directly(args: list[Any]) -> None:
             """Skips Triton's cache lookup, which outlasts a small kernel, and its empty hooks."""
-            is_hooked = _is_set(hooks.launch_enter_hook) or _is_set(hooks.launch_exit_hook)
+            # A hook is a chain of `calls`, unless a profiler has replaced it.
+            before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
+            is_hooked = getattr(before, "calls", before) or getattr(after, "calls", after)
             if is_hooked or current_device() != index:
-                return through_triton(*args)
-            plain: list[Any] = [*head, *args]
-            plain[len(grid)] = current_stream(index)
+                return through_triton(args)
             for place in tensors:  # Given a tensor, Triton asks the driver about its address.
-                plain[place] = plain[place].data_ptr()
-            launch(*plain)
+                args[place] = args[place].data_ptr()
+            args[:0] = head
+            args[len(grid)] = current_stream(index)
+            launch(*args)
 
         return directly
+
+    def allocator(self, *templates: torch.Tensor) -> Allocate:
+        kinds = [(tuple(x.shape), x.stride(), x.dtype) for x in templates]
+        anywhere, current_device = super().allocator(*templates), torch._C._cuda_getDevice
+        return lambda like: (
+            [*itertools.starmap(_empty_strided, kinds)]
+            if current_device() == self.index
+            else anywhere(like)
+        )
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self.index):

@@ -86,6 +86,8 @@ class KeysQuantizer:
     ) -> None:
         self._device, self._call, self._packed = device, call, packed
         self._k, self._v = _Padded(device.lowering, x.k), _Padded(device.lowering, x.v)
+        like = Quantized.empty(self._k.like, call.keys, call.options.pv, call.masked, bool(packed))
+        self._allocate = device.allocator(*like)
         mask = "key" if call.masked else "none"
         self._run = Tuned(device, QUANTIZE.shape(x.k.dtype, call.keys.widest, mask), self._bind)
 
@@ -118,13 +120,17 @@ class KeysQuantizer:
             TO_INT=device.lowering.to_int,
         )
 
+        widths = {"means_k": k_out.COLS}
+        if options.pv == "int8":
+            widths |= dict.fromkeys(("means_v", "means_spread"), v_out.COLS)
+        like = self._k.like.new_empty(0, dtype=torch.float32)
+        allocate = device.allocator(*(like.new_empty(heads, _PARTS, n) for n in widths.values()))
+
         def run(x: Inputs, kv: Quantized, weights: Tensor | None) -> None:
             shared = {"k": self._k(x.k), "v": self._v(x.v), "weight": weights}
-            shared["means_k"] = kv.k_mean.new_empty((heads, _PARTS, k_out.COLS))
+            shared.update(zip(widths, allocate(x.k), strict=True))
             outputs = {"k_out": kv.k, "k_out_scale": kv.k_scale, "k_out_mean": kv.k_mean}
             if options.pv == "int8":
-                for name in ("means_v", "means_spread"):
-                    shared[name] = kv.k_mean.new_empty((heads, _PARTS, v_out.COLS))
                 outputs |= {"v_out_scale": kv.v_scale, "v_out_sums": kv.v_sums}
                 outputs |= {"v_out_size": kv.v_size, "v_out_mean": kv.v_mean}
             shared |= tables(x) if tables else {}
@@ -137,8 +143,7 @@ class KeysQuantizer:
         self, x: Inputs, kept: Tensor | None = None, counted: Tensor | None = None
     ) -> Quantized:
         """Keys that are not `kept` are removed. Those not `counted` stay out of the statistics."""
-        keys, options, masked, _ = self._call
-        kv = Quantized.empty(x.k, keys, options.pv, masked, self._packed is not None)
+        kv = Quantized._make(self._allocate(x.k))
         self._run(x, kv, None if kept is None else _key_weights(kv, kept, counted))
         return kv
 
@@ -185,10 +190,12 @@ class QueriesQuantizer:
         )
         every_row, lengths = problem._replace(mask_blocks=None), Pass(1, problem.keys.length, 0)
         tables = bind_tables(device, every_row, config.block_m, lengths)
+        per_row = like.new_empty(rows, dtype=torch.float32)
+        values = like.new_empty(rows, like.shape[-1], dtype=torch.int8)
+        allocate = device.allocator(values, per_row, per_row)
 
         def run(x: Inputs, k_mean: Tensor) -> dict[str, Tensor]:
-            q = k_mean.new_empty((rows, like.shape[-1]), dtype=torch.int8)
-            scale, shift = k_mean.new_empty(rows), k_mean.new_empty(rows)
+            q, scale, shift = allocate(k_mean)
             outputs = {"q_out": q, "q_out_scale": scale, "q_out_shift": shift}
             launch(q=self._q(x.q), k_mean=k_mean, **outputs, **tables(x))
             return {"q": q, "q_scale": scale, "q_shift": shift}

@@ -6,7 +6,7 @@ from ascend_attn.launchers.int8 import plan_int8, plan_prequantized
 from ascend_attn.launchers.quantize import plan_quantize
 from ascend_attn.ops.attention import GEOMETRY, define_attention
 from ascend_attn.ops.flash import BLOCKS, LONGEST, QKV, SEQUENCES, SIDES
-from ascend_attn.ops.registry import refuse_gradients
+from ascend_attn.ops.registry import refuse_gradients, with_bypass
 from ascend_attn.problems.int8 import check_int8, check_prequantized, check_quantize
 
 int8_attention = define_attention(
@@ -17,6 +17,7 @@ int8_attention = define_attention(
     plan_int8,
     autocast=3,
 )
+call_int8_attention = with_bypass(int8_attention)
 int8_attention_varlen = define_attention(
     "int8_attention_varlen",
     f"{QKV}, {SEQUENCES}",

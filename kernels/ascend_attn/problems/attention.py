@@ -104,9 +104,9 @@ class Problem(NamedTuple):
         if self.packed:
             out = like.new_empty((self.len_q, self.heads, self.keys.dim_v))
             return out, like.new_empty((self.heads, self.len_q), dtype=torch.float32)
-        rows = self.keys.batch, self.heads, self.len_q
-        out = like.new_empty(bhsd((*rows, self.keys.dim_v), self.layout))
-        return out, like.new_empty(rows, dtype=torch.float32)
+        rows = self.keys.batch, self.heads, self.len_q  # PyTorch parses sizes faster than a tuple.
+        out = like.new_empty(*bhsd((*rows, self.keys.dim_v), self.layout))
+        return out, like.new_empty(*rows, dtype=torch.float32)
 
     def blocks(self, length: int, block: int) -> int:
         """The blocks of one head over the whole batch; for packed sequences, a bound."""

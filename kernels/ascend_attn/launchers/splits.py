@@ -1,6 +1,7 @@
 """Into how many parts the paged kernel cuts the keys of a request."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from ascend_attn.config.shapes import Config
@@ -14,6 +15,9 @@ _BUSY_WARPS = 8  # On each multiprocessor of a GPU.
 # for one request on a typical device, in parts that are long enough to cost a large batch little.
 LONG_SPLIT = 1024
 _TYPICAL_CUBE_CORES, _TYPICAL_GPU_PROGRAMS = 20, 264
+# Parts that long would leave most of a GPU idle. There, n parts take about as long as reading
+# keys / n + 32 n keys, which is least at a square root. Few keys do not repay the merge's launch.
+_KEYS_PER_MERGED_PART, _GPU_SPLITS_FROM = 32, 768
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,12 +40,19 @@ def splitter(
     if problem.options.num_splits or problem.options.batch_invariant:
         return lambda keys: problem.options.num_splits or 1
     if requests.full:
-        fewest, slots = LONG_SPLIT, _TYPICAL_CUBE_CORES if on_cube else _TYPICAL_GPU_PROGRAMS
+        slots = _TYPICAL_CUBE_CORES if on_cube else _TYPICAL_GPU_PROGRAMS
     else:
-        fewest, slots, tasks = _FEWEST_KEYS, device.target.cube_cores, tasks * requests.batch
+        slots, tasks = device.target.cube_cores, tasks * requests.batch
         if not on_cube:  # It takes more programs to keep a GPU's memory busy.
             slots *= max(_BUSY_WARPS // dict(config.options).get("num_warps", 4), 1)
-    most = MOST_SPLITS
-    if problem.left is not None:
-        most = min(most, (problem.left + requests.mean_tokens) // fewest)
-    return lambda keys: choose_splits(tasks, min(keys // fewest, most), slots)
+
+    @functools.lru_cache(maxsize=16)
+    def splits(keys: int) -> int:
+        if problem.left is not None:
+            keys = min(keys, problem.left + requests.mean_tokens)
+        most = keys // (LONG_SPLIT if requests.full else _FEWEST_KEYS)
+        if requests.full and not on_cube and keys >= _GPU_SPLITS_FROM:
+            most = max(most, math.isqrt(keys // _KEYS_PER_MERGED_PART))
+        return choose_splits(tasks, min(most, MOST_SPLITS), slots)
+
+    return splits

@@ -1,5 +1,6 @@
 """Flash attention with few queries, which runs on the paged kernel."""
 
+import functools
 import math
 
 import pytest
@@ -129,6 +130,75 @@ def test_a_growing_cache_needs_no_new_plan(target, monkeypatch):
             flash_attention(q, k, v, causal=True, align=n)
     assert len(checks) == 2
     assert sorted(device.loaded) == ["merge_forward"] * 2 + ["paged_forward"] * 2
+
+
+@pytest.mark.parametrize(("len_k", "splits"), [(767, 1), (1024, 5), (4096, 11), (32768, 31)])
+def test_a_gpu_splits_short_keys_too_whatever_the_batch(len_k, splits):
+    class Parts(Recorder):
+        def load(self, kernel, unit, args, options):
+            if "grouping_splits" in kernel.arg_names:
+                self.loaded.append(args[kernel.arg_names.index("grouping_splits")])
+            return lambda *args: None
+
+    with devices.using(device := Parts(cuda_target(90, 132))):
+        for batch in (1, 50):
+            q, k = randn(batch, 32, 1, 16), randn(1, 8, 1, 16).expand(batch, 8, len_k, 16)
+            flash_attention(q, k, k)
+    assert device.loaded == [splits] * 2
+
+
+@pytest.mark.parametrize("mask", [None, "bool", "per head"])
+def test_the_layers_of_a_step_share_a_launch_and_not_their_tensors(mask):
+    for scale in (None, None, 0.3):
+        tensors = *qkv(1, 2100, 16, batch=2, heads=4, kv_heads=2), key_mask(mask, 2, 4, 2100)
+        got = scaled_dot_product_attention(*tensors, scale=scale, enable_gqa=True)
+        assert_same_bits(got, check_flash(*tensors, scale=scale)[0])
+
+
+def test_a_known_step_does_not_stand_for_a_different_call():
+    q, k, v = qkv(1, 9, 16, heads=4, kv_heads=2, dtype=torch.float32)
+    sdpa = functools.partial(scaled_dot_product_attention, enable_gqa=True)
+    want = sdpa(q, k, v)
+    assert_same_bits(sdpa(q, k, v, is_causal=True), flash_attention(q, k, v, causal=True))
+    assert_same_bits(sdpa(q, k, torch._neg_view(-v)), want)
+    assert not sdpa(q, k, v, dropout_p=1.0).any()
+    assert sdpa(q.detach().requires_grad_(), k, v).requires_grad
+    with pytest.raises(ValueError, match="enable_gqa=True"):
+        sdpa(q, k, v, enable_gqa=False)
+    with pytest.raises(TypeError, match="enable_gqa"):
+        sdpa(q, k, v, enable_gqa=1)
+    with pytest.raises(TypeError, match="value is None"):
+        sdpa(q, k, None)
+    with pytest.raises(TypeError, match="key is sparse"):
+        sdpa(q, k.to_sparse(), v)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_step_replays_from_a_graph(is_known, monkeypatch):
+    monkeypatch.setattr(decode, "_unread", {})
+    q, k, v = qkv(1, 2100, batch=7 + is_known, heads=2, kv_heads=2)
+    (scaled_dot_product_attention if is_known else flash_attention)(q, k, v)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = scaled_dot_product_attention(q, k, v)
+    assert len(decode._unread) == is_known  # A graph's own memory is not lent to other calls.
+    q.normal_()
+    graph.replay()
+    assert_same_bits(out, flash_attention(q, k, v))
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+def test_a_profiler_of_triton_sees_the_launches():
+    q, k, v = qkv(1, 2100, heads=4, kv_heads=2)
+    mask, names = randn(2100), []
+    want = flash_attention(q, k, v, mask)
+    hooks = pytest.importorskip("triton.knobs").runtime.launch_enter_hook
+    hooks.add(note := lambda launch: names.append(launch.get()["name"]))
+    try:
+        assert_same_bits(flash_attention(q, k, v, mask), want)
+    finally:
+        hooks.remove(note)
+    assert names == ["paged_forward", "merge_forward"]
 
 
 def test_one_plan_is_right_for_any_strides_and_offset(backend):

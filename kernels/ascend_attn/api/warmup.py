@@ -88,7 +88,7 @@ def _merge_splits(out: Tensor, gains: bool) -> None:
     row = out.new_empty(out.shape[-1])
     zeros = torch.zeros_like(row, dtype=torch.float32)
     merge = bind_merge(devices.of(out.device), 1, len(row))
-    merge(outs=zeros, lses=zeros, gains=zeros if gains else None, out=row, lse=zeros.clone())
+    merge(zeros, zeros, zeros if gains else None, 1, row, zeros.clone())
 
 
 def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:

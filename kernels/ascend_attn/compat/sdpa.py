@@ -15,6 +15,7 @@ import ascend_attn
 from ascend_attn.api.arguments import Precision, check_tensors, on_host, typed
 from ascend_attn.compat.choice import Choice
 from ascend_attn.compat.sparsity import checked_sparsity
+from ascend_attn.compat.steps import decode_step, is_plain
 from ascend_attn.problems.checks import check_choice
 
 _NAME = "scaled_dot_product_attention"
@@ -143,11 +144,21 @@ def attend(
         scale = on_host(scale)
     if type(dropout_p) is not float:
         dropout_p = on_host(dropout_p)
+    if (
+        is_causal is False
+        and dropout_p == 0
+        and not choice.int8
+        and choice.sparse is None
+        and type(enable_gqa) is bool
+        and (scale is None or type(scale) is float)
+        and (step := decode_step(query, key, value, mask, scale, enable_gqa)) is not None
+    ):
+        return step
     options: dict[str, Any] = {"causal": typed("is_causal", is_causal, bool), "scale": scale}
     if dropout_p != 0:
         options["dropout_p"] = dropout_p
     check_tensors(3, query=query, key=key, value=value)
-    if _is_plain(query, key, value, mask, typed("enable_gqa", enable_gqa, bool)):
+    if is_plain(query, key, value, mask, typed("enable_gqa", enable_gqa, bool)):
         call = ascend_attn.flash_attention if choice is _DEFAULT else choice.attend
         plain: Tensor = call(query, key, value, mask, **options)
         return plain
@@ -175,16 +186,6 @@ def attend(
             mask = _four_axes(mask, batch, _heads(mask))
     out = choice.attend(q, k, v, mask, **options)
     return out if len(outer) == 2 else out.view(*outer, *out.shape[2:])
-
-
-def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Any, enable_gqa: bool) -> bool:
-    """Whether nothing has to be broadcast. In decode, the host's time is much of a call's."""
-    if mask is not None and (type(mask) is not Tensor or mask.dim() > 4):
-        return False
-    q, k, v = query.shape, key.shape, value.shape
-    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
-        return False
-    return q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)
 
 
 def _causal_bias_align(bias: Any, is_causal: bool, len_q: int, len_k: int) -> str:

@@ -2,7 +2,7 @@
 
 That kernel reads K and V once for a whole group of heads, and splits the keys among the cores.
 A model's cache grows at each step, so these plans hold for any number of keys, any strides of K, V
-and the mask, and any offset.
+and the mask, and any offset. A step only fills those in, once for all the layers.
 """
 
 from collections.abc import Callable
@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_attn import devices
 from ascend_attn.config import lookup
 from ascend_attn.devices import Device
 from ascend_attn.devices.releases import OLDEST
 from ascend_attn.launchers.paged import Paged
 from ascend_attn.launchers.plan import Plans, kind_of
-from ascend_attn.launchers.strides import per_head
+from ascend_attn.launchers.strides import per_head, without_data
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.checks import MOST_TOKENS
 from ascend_attn.problems.flash import check_flash
@@ -44,56 +43,101 @@ def _key_mask(mask: Tensor, len_q: int, len_k: int) -> tuple[tuple[int, ...], in
     return None if h and len_q > 1 else (shape[:-1], b, h)
 
 
+_unread: dict[tuple[torch.device, int], Tensor] = {}
+
+
+def _unread_lse(device: Device, where: torch.device, rows: int) -> Tensor | None:
+    """Room for an LSE that nobody reads. It is never freed, since a graph may hold its address."""
+    key = where, 1 << rows.bit_length()
+    if key not in _unread and not device.is_capturing():
+        device.synchronize()  # Other streams will write to memory that may still be in use.
+        _unread.setdefault(key, torch.empty(key[1], dtype=torch.float32, device=where))
+    return _unread.get(key)
+
+
 class _Decode:
     """The plan for calls that differ only in what changes as a cache grows."""
 
     def __init__(
-        self, device: Device, problem: Problem, x: Inputs, mask_heads: bool, aligned: bool
+        self,
+        device: Device,
+        problem: Problem,
+        x: Inputs,
+        mask_heads: bool,
+        aligned: bool,
+        with_lse: bool,
     ) -> None:
         keys, self._problem = problem.keys, problem
-        self._is_bhsd = problem.layout == "BHSD"
+        is_bhsd = problem.layout == "BHSD"
         self._from_end = problem.options.align == "bottom_right"
-        q, k, v = (t.transpose(1, 2) if self._is_bhsd else t for t in (x.q, x.k, x.v))
+        q, k, v = (t.transpose(1, 2) if is_bhsd else t for t in (x.q, x.k, x.v))
         cache = CacheSizes(keys.batch, keys.length, keys.heads, keys.dim, keys.dim_v, None, None)
         by_token = problem._replace(layout="BSHD")
         requests = Requests(by_token, cache, keys.batch, ragged=False, full=True)
         mask = KeyMask(0, 0, PER_HEAD=mask_heads and problem.heads > keys.heads)
         inputs = CacheInputs(q, k, v, alibi_slopes=x.alibi_slopes)
-        paged = Paged(device, requests, inputs, mask, aligned)
+        is_added = x.attn_mask is not None and x.attn_mask.is_floating_point()
+        paged = Paged(device, requests, inputs, mask, aligned, is_added)
         self._run, self._unit = paged.run, paged.rows["k"].UNIT
-        self._shapes = (*requests.rows, keys.dim_v), requests.rows
-        if problem.len_q == 1:  # Then the kernel's order of rows is also the caller's.
-            self._shapes = (*x.q.shape[:3], keys.dim_v), (keys.batch, problem.heads, 1)
+        places = {axis: problem.layout.index(axis.upper()) for axis in "bhs"}
+        self._has_position = problem.bounds != (None, None) or x.alibi_slopes is not None
+        self._strides = [
+            (f"cache_{name}_{axis}", start + places[axis], getattr(paged.rows[name], axis))
+            for name, start in (("k", 0), ("v", 4))
+            for axis in ("hs" if keys.batch == 1 else "bhs")
+        ]
+        out, lse = problem.empty_outputs(without_data(x.q))
+        if problem.len_q > 1:  # Then the kernel's order of rows is not the caller's.
+            out, lse = out.new_empty(*requests.rows, keys.dim_v), lse.new_empty(requests.rows)
+        self._lse = None if with_lse else _unread_lse(device, keys.device, lse.numel())
+        self._allocate = device.allocator(out, lse) if self._lse is None else device.allocator(out)
 
-    def __call__(
-        self, arguments: dict[str, Any], len_k: int, offset: int, strides: tuple[int, ...]
-    ) -> Result:
-        """`arguments` has the kernel's tensors, and `strides` those of K and then of V."""
-        problem, unit, q = self._problem, self._unit, arguments["q"]
-        if self._is_bhsd:
-            k_b, k_h, k_s, _, v_b, v_h, v_s, _ = strides
-            if problem.len_q > 1:
-                arguments["q"] = q.transpose(1, 2)
-        else:
-            k_b, k_s, k_h, _, v_b, v_s, v_h, _ = strides
+    def step(
+        self, len_k: int, offset: int, strides: tuple[int, ...], mask_strides: tuple[int, int]
+    ) -> Callable[..., Result]:
+        """The launch for one length. `strides` are those of K and then of V."""
+        problem, run, allocate, unread = self._problem, self._run, self._allocate, self._lse
         overhang = offset if self._from_end else offset + problem.len_q - len_k
         seen = len_k if problem.right is None else max(len_k + min(overhang + problem.right, 0), 0)
-        arguments["cache_paging_capacity"], arguments["grouping_overhang"] = len_k, overhang
-        arguments["cache_k_b"], arguments["cache_v_b"] = k_b // unit, v_b // unit
-        arguments["cache_k_h"], arguments["cache_v_h"] = k_h // unit, v_h // unit
-        arguments["cache_k_s"], arguments["cache_v_s"] = k_s // unit, v_s // unit
-        out_shape, lse_shape = self._shapes  # PyTorch parses sizes faster than a tuple of them.
-        out, lse = q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=torch.float32)
-        self._run(arguments, out, lse, seen)
-        if problem.len_q == 1:
-            return out, lse
-        return out.transpose(1, 2).contiguous() if self._is_bhsd else out, lse.mT.contiguous()
+        scalars: dict[str, Any] = {"cache_paging_capacity": len_k}
+        for name, place, planned in self._strides:  # Each scalar costs time in every layer.
+            if (stride := strides[place] // self._unit) != planned:
+                scalars[name] = stride
+        if self._has_position:
+            scalars["grouping_overhang"] = overhang
+        if any(mask_strides):
+            scalars["mask_b"], scalars["mask_h"] = mask_strides
+        is_one, transposes = problem.len_q == 1, problem.len_q > 1 and problem.layout == "BHSD"
+
+        def attend(
+            q: Tensor,
+            k: Tensor,
+            v: Tensor,
+            mask: Tensor | None = None,
+            slopes: Tensor | None = None,
+            sinks: Tensor | None = None,
+            *unused: None,
+        ) -> Result:
+            arguments = {**scalars, "q": q.transpose(1, 2) if transposes else q, "k": k, "v": v}
+            if mask is not None:
+                arguments["mask"] = mask.view(torch.int8) if mask.dtype is torch.bool else mask
+            if slopes is not None or sinks is not None:
+                arguments |= {"slopes": per_head(slopes), "sinks": per_head(sinks)}
+            results = allocate(q)
+            out, lse = results[0], results[1] if unread is None else unread
+            run(arguments, out, lse, seen)
+            if is_one:
+                return out, lse
+            return out.transpose(1, 2).contiguous() if transposes else out, lse.mT.contiguous()
+
+        return attend
 
 
 _plans: Plans[_Decode] = Plans()
 
 
-def _decode(
+def plan_decode(
+    device: Device,
     options: dict[str, Any],
     q: Tensor,
     k: Tensor,
@@ -104,8 +148,12 @@ def _decode(
     seed: Tensor | None = None,
     block_lists: Tensor | None = None,
     block_order: Tensor | None = None,
-) -> Result | None:
-    """`None` for a call that the flash kernel has to take, or that its checks will refuse."""
+    with_lse: bool = True,
+) -> Callable[..., Result] | None:
+    """`None` for a call that the flash kernel has to take, or that its checks will refuse.
+
+    A call of one query can go without `with_lse`. Its second result then means nothing.
+    """
     axis = 1 if options.get("layout") == "BSHD" else 2
     q_shape = q.shape
     if len(q_shape) != 4 or (len_q := q_shape[axis]) > MOST_QUERIES or 0 in q_shape:
@@ -117,19 +165,15 @@ def _decode(
         return None
     if not (options.get("p_format") is seed is block_lists is block_order is None):
         return None
-    place = q.device
-    device, q_strides, strides = devices.of(place), q.stride(), k.stride() + v.stride()
+    q_strides, strides = q.stride(), k.stride() + v.stride()
     if device.target.compiler == OLDEST or not q_strides[3] == strides[3] == strides[7] == 1:
         return None
-    arguments: dict[str, Any] = {"q": q, "k": k, "v": v}
-    mask_kind, mask_h = None, 0
+    mask_kind, mask_b, mask_h = None, 0, 0
     if mask is not None:
         if (found := _key_mask(mask, len_q, len_k)) is None:
             return None
         outer, mask_b, mask_h = found
         mask_kind = outer, mask_h == 0, mask.dtype, mask.device, mask.data_ptr() & 15 == 0
-        arguments["mask"] = mask.view(torch.int8) if mask.dtype is torch.bool else mask
-        arguments["mask_b"], arguments["mask_h"] = mask_b, mask_h
 
     aligned = (strides[0] | strides[1] | strides[2] | strides[4] | strides[5] | strides[6]) & 7 == 0
     key = (
@@ -137,7 +181,8 @@ def _decode(
         lookup.current(),
         tuple((options | {"offset": 0} if offset else options).items()),
         aligned,
-        (q_shape, q_strides, q.dtype, place, q.data_ptr() & 15 == 0),
+        with_lse,
+        (q_shape, q_strides, q.dtype, q.device, q.data_ptr() & 15 == 0),
         (k_shape[0], k_shape[3 - axis], k_shape[3], k.dtype, k.device, k.data_ptr() & 15 == 0),
         (v_shape[0], v_shape[3 - axis], v_shape[3], v.dtype, v.device, v.data_ptr() & 15 == 0),
         mask_kind,
@@ -148,12 +193,5 @@ def _decode(
     if plan is None:
         x = Inputs(q, k, v, mask, slopes, sinks)
         problem = check_flash(x, Options(**options))
-        plan = _plans.keep(key, _Decode(device, problem, x, mask_h != 0, aligned))
-    if slopes is not None or sinks is not None:
-        arguments |= {"slopes": per_head(slopes), "sinks": per_head(sinks)}
-    return plan(arguments, len_k, offset, strides)
-
-
-def with_decode(flash: Callable[..., Result]) -> Callable[..., Result]:
-    """The launcher of the op `flash_attention`, given the one that runs the flash kernel."""
-    return lambda *tensors, **options: _decode(options, *tensors) or flash(*tensors, **options)
+        plan = _plans.keep(key, _Decode(device, problem, x, mask_h != 0, aligned, with_lse))
+    return plan.step(len_k, offset, strides, (mask_b, mask_h))

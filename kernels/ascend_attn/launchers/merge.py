@@ -26,7 +26,7 @@ MERGE = Tunable(
     masks=("none",),
     lengths=(("short", 0), ("long", 2048)),  # Rows: few of them need small tasks to fill the cores.
 )
-_VALUES_PER_WARP = 2048  # They take 64 registers per thread.
+_TILE_VALUES, _FEWEST_WARPS = 2048, 2  # For the parts of one row. One warp would spill registers.
 
 
 def _dense(device: Device, rows: int, dim: int) -> Rows:
@@ -52,15 +52,20 @@ def _plan(
 def bind_merge(device: Device, rows: int, dim: int) -> Callable[..., object]:
     """The merge of split keys, which are many parts of few rows.
 
-    It takes fp32 `outs`, `lses` and `gains`, their number of `parts`, and `out` and `lse`.
+    It takes, in this order, fp32 `outs`, `lses` and `gains`, their number, `out` and `lse`.
     """
     dense = _dense(device, rows, dim)
 
     def bind(config: Config) -> Run:
-        by_row = config.block_m == 1 and not device.lowering.on_cube
-        tile = {"ROWS": config.block_m, "PARTS": _VALUES_PER_WARP // dense.COLS if by_row else 1}
+        options, tile = dict(config.options), {"ROWS": config.block_m, "PARTS": 1}
+        if config.block_m == 1 and not device.lowering.on_cube:
+            tile["PARTS"] = _TILE_VALUES // dense.COLS
+            options["num_warps"] = max(options.get("num_warps", 4), _FEWEST_WARPS)
         values = {"outs": dense, "out": dense, "parts": 1, "rows": rows}
-        return device.bind(merge_forward, "vector", dict(config.options), **values, **tile)
+        launch = device.bind(merge_forward, "vector", options, **values, **tile)
+        return lambda outs, lses, gains, n, out, lse: launch(
+            by_name={"outs": outs, "lses": lses, "gains": gains, "parts": n, "out": out, "lse": lse}
+        )
 
     return Tuned(device, MERGE.shape(torch.float32, dim), bind)
 

@@ -1,5 +1,6 @@
 """Launching attention over a KV cache."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device
+from ascend_attn.devices.base import Allocate
 from ascend_attn.devices.releases import OLDEST, RELEASES
 from ascend_attn.kernels.paged import Cache, paged_forward
 from ascend_attn.launchers import records
@@ -85,8 +87,11 @@ class Paged:
         x: CacheInputs,
         mask: KeyMask = _NO_MASK,
         aligned: bool = True,
+        float_mask: bool = False,
     ) -> None:
         """Without `aligned`, the kernel takes any strides, whatever those of `x` are."""
+        # Only a float mask can move all of a row's scores so far that its LSE loses the sum.
+        self._has_gains = float_mask
         self._device, self._requests, self._mask = device, requests, mask
         problem, cache = requests.problem, requests.cache
         self._group = problem.heads // cache.heads
@@ -207,45 +212,48 @@ class Paged:
         rows = math.prod(runs if grouping.IN_RUNS else requests.rows)
         merge = bind_merge(device, rows, width)
         each = blocks * triton.cdiv(requests.mean_tokens, tokens)
-        splits_for = splitter(device, config, requests, each)
+        splits_for, has_gains = splitter(device, config, requests, each), self._has_gains
 
-        def run(arguments: dict[str, Any], out: Tensor, lse: Tensor, keys: int) -> None:
-            splits, parts, lses = splits_for(keys), lse, lse
-            # Only a float mask can move all of a row's scores so far that its LSE loses the sum.
-            gains = lse if "mask" in arguments and arguments["mask"].is_floating_point() else None
-            if splits > 1:
-                if splits * tasks > LARGEST_INDEX:
-                    raise ValueError(
-                        f"num_splits is {splits}, which makes over 2^30 tasks; use fewer"
-                    )
-                parts, lses = lse.new_empty(splits * rows * width), lse.new_empty(splits * rows)
-                gains = None if gains is None else lse.new_empty(splits * rows)
-                arguments["grouping_splits"] = splits
-                arguments["grouping_batch_tasks"] = splits * tasks
-                arguments["grouping_batch_heads"] = splits * blocks
+        @functools.cache
+        def split_into(splits: int) -> tuple[dict[str, int], Allocate]:
+            """The kernel's scalars, and the maker of the parts' LSEs, any gains, and the parts."""
+            if splits * tasks > LARGEST_INDEX:
+                raise ValueError(f"num_splits is {splits}, which makes over 2^30 tasks; use fewer")
+            counts = {"splits": 1, "batch_tasks": tasks, "batch_heads": blocks}
+            scalars = {f"grouping_{name}": splits * n for name, n in counts.items()}
+            lses = torch.empty(splits * rows, dtype=torch.float32, device="meta")
+            outs = lses.new_empty(splits * rows * width)
+            return scalars, device.allocator(*[lses] * (1 + has_gains), outs)
+
+        def run(inputs: dict[str, Any], out: Tensor, lse: Tensor, keys: int) -> None:
+            splits = splits_for(keys)
+            if splits == 1:
+                arguments, found = inputs.copy(), [lse, lse]
+            else:
+                scalars, allocate = split_into(splits)
+                arguments, found = inputs | scalars, allocate(lse)
+            lses, gains, outs = found[0], found[1] if has_gains else None, found[-1]
             if requests.ragged:  # No task writes the tokens that belong to no request.
                 starts = arguments.pop("starts")
                 arguments |= tables(Inputs(cu_seqlens_q=starts, cu_seqlens_k=starts))
                 lses.fill_(-math.inf)
                 if splits == 1:
                     out.zero_()
-            arguments["out"], arguments["parts"] = out, parts
+            arguments["out"], arguments["parts"] = out, outs
             arguments["lse"], arguments["gains"] = lses, gains
-            launch(**arguments)
+            launch(by_name=arguments)
             if splits > 1:
-                merge(outs=parts, lses=lses, gains=gains, out=out, lse=lse, parts=splits)
+                merge(outs, lses, gains, splits, out, lse)
 
         def in_runs(arguments: dict[str, Any], out: Tensor, lse: Tensor, keys: int) -> None:
-            for name in arguments.keys() & {"q", "q_rope"}:
-                arguments[name] = _in_runs(arguments[name], requests, grouping.HEADS)
+            names = arguments.keys() & {"q", "q_rope"}
+            queries = {name: _in_runs(arguments[name], requests, grouping.HEADS) for name in names}
             results = out.new_empty((*runs, width)), lse.new_empty(runs)
-            run(arguments, *results, keys)
+            run(arguments | queries, *results, keys)
             _copy_by_token(out, results[0], requests)
             _copy_by_token(lse, results[1], requests)
 
-        # A call that does not compile is made again with a smaller config, so it works on a copy.
-        chosen = in_runs if grouping.IN_RUNS else run
-        return lambda arguments, out, lse, keys: chosen(arguments.copy(), out, lse, keys)
+        return in_runs if grouping.IN_RUNS else run
 
     def pointers(self, x: CacheInputs) -> dict[str, Tensor]:
         """The `arguments` of `run`."""

@@ -25,7 +25,7 @@ class NoConfigError(RuntimeError):
     """No config that was tried compiles."""
 
 
-def kind_of(x: Any) -> Hashable:
+def kind_of(x: Any) -> tuple[Any, ...]:
     if type(x) is list:
         return tuple(map(kind_of, x))
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15

@@ -1,5 +1,6 @@
 """Defining an attention op: its schema, its checks and its plans."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,13 +32,13 @@ def define_attention(
     record: Callable[..., Any] = Inputs,
     defaults: Options = Options(),  # noqa: B008
     autocast: int = 0,
-    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda launcher: launcher,
+    first: Callable[..., Callable[..., Any] | None] = lambda *arguments: None,
 ) -> Any:
     """Define an op whose `tensors` fill a `record` by name, and whose keywords fill `Options`.
 
     A keyword is an option's name, or a declaration of its own. `check` gives a problem from the two
     records. `plan` binds the kernels for that problem, and `empty` gives its results unwritten.
-    `wrap` can take some calls away from the launcher, before any plan is looked up.
+    `first(device, options, *tensors)` can plan a call in their place, or give `None`.
     """
     names = [tensor.split()[1].partition("=")[0] for tensor in tensors.split(", ")]
     declared = ", ".join(x if " " in x else keyword(x, defaults) for x in keywords)
@@ -47,12 +48,15 @@ def define_attention(
 
     @planned
     def real(device: Any, *given: Any, **options: Any) -> Callable[..., Any]:
-        x = by_name(*given)
+        if (found := first(device, options, *given)) is not None:
+            return found
+        x, places = by_name(*given), by_name(*range(len(given)))
         run = plan(device, check(x, defaults._replace(**options)), x)
-        return lambda *given: run(by_name(*given))
+        make, pick = x._make, operator.itemgetter(*(-1 if n is None else n for n in places))
+        return lambda *given: run(make(pick((*given, None))))
 
     def fake(*given: Any, **options: Any) -> Any:
         x = by_name(*given)
         return empty(check(x, defaults._replace(**options)), x)
 
-    return define(f"{name}({tensors}, *, {declared}) -> {results}", wrap(real), fake, autocast)
+    return define(f"{name}({tensors}, *, {declared}) -> {results}", real, fake, autocast)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_attn.launchers.backward import plan_backward
-from ascend_attn.launchers.decode import with_decode
+from ascend_attn.launchers.decode import plan_decode
 from ascend_attn.launchers.flash import plan_flash
 from ascend_attn.ops.attention import GEOMETRY, define_attention
 from ascend_attn.ops.registry import library, refuse_gradients, with_bypass
@@ -97,7 +97,7 @@ flash_attention = define_attention(
     check_flash,
     plan_flash,
     autocast=3,
-    wrap=with_decode,
+    first=plan_decode,
 )
 call_flash_attention = with_bypass(flash_attention)
 flash_attention_varlen = define_attention(

@@ -1,17 +1,17 @@
 """Registering a launcher with `torch.library`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
+from torch import _C, Tensor
+from torch.autograd import forward_ad, profiler
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ascend_attn import devices
 from ascend_attn.problems.checks import own_layout
 
-_Key = torch._C.DispatchKey
+_Key = _C.DispatchKey
 _launchers: dict[str, Callable[..., Any]] = {}
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_VALUES = (float, bool, str, int, type(None))
@@ -45,7 +45,7 @@ class _Library(torch.library.Library):
         def shortcut(keys: Any, *args: Any, **keywords: Any) -> Any:
             if forward_ad._current_level >= 0:
                 _refuse_tangents(op_name, args)
-            below = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
+            below = (keys & _C._after_autograd_keyset).highestPriorityTypeId()
             if below in backends and not (torch.is_grad_enabled() and _needs_gradient(args)):
                 return launcher(*args, **keywords)
             return fn(keys, *args, **keywords)
@@ -113,17 +113,29 @@ def define(
     return op
 
 
-def _is_watched() -> bool:
-    """Whether a mode, a transform, autocast, a tracer or the profiler has to see this op."""
-    return bool(
-        torch._C._is_torch_function_mode_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
+def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether it would do more with an op on these tensors than call the launcher."""
+    if (
+        torch.compiler.is_compiling()
+        or _C._is_torch_function_mode_enabled()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_any_autocast_enabled()
+        or _C._is_tracing()
+        or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
-    )
+    ):
+        return True
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _PLAIN_TENSORS
+            or (x.requires_grad and torch.is_grad_enabled())
+            or x.is_meta
+            or x.is_neg()
+            or x._is_zerotensor()
+        ):
+            return True
+    return False
 
 
 def with_bypass(op: Any) -> Callable[[tuple[Tensor | None, ...], dict[str, Any]], Any]:
@@ -131,18 +143,8 @@ def with_bypass(op: Any) -> Callable[[tuple[Tensor | None, ...], dict[str, Any]]
     launcher = _launchers[op.name().partition("::")[2]]
 
     def call(tensors: tuple[Tensor | None, ...], options: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or _is_watched():
+        if needs_dispatcher(tensors):
             return op(*tensors, **options)
-        records = torch.is_grad_enabled()
-        for x in tensors:
-            if x is not None and (
-                type(x) not in _PLAIN_TENSORS
-                or (records and x.requires_grad)
-                or x.is_meta
-                or x.is_neg()
-                or x._is_zerotensor()
-            ):
-                return op(*tensors, **options)
         for value in options.values():
             if type(value) not in _PLAIN_VALUES:  # The dispatcher converts it.
                 return op(*tensors, **options)

@@ -136,7 +136,8 @@ def _isolated(request, monkeypatch):
         return poisoned
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
-    monkeypatch.setattr(devices.cuda, "_empty_strided", poisoning(devices.cuda._empty_strided))
+    guards = torch._C._dynamo.guards
+    monkeypatch.setattr(guards, "_empty_strided_cuda", poisoning(guards._empty_strided_cuda))
     monkeypatch.delenv(lookup.USER_FILE_VARIABLE, raising=False)
     on_cpu = (
         devices.using(_backend("default")) if DEVICE.type == "cpu" else contextlib.nullcontext()

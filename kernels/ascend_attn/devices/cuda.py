@@ -15,8 +15,6 @@ from ascend_attn.devices.lowering import Lowering
 # compiled kernel without its constexprs.
 _RELEASE = Version(triton.__version__).release[:2]
 _RECENT_TRITON = _RELEASE >= (3, 6)
-# What compiled graphs allocate with, on the current GPU. It takes half the time of `new_empty`.
-_empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _SCHEDULERS = 4  # In a multiprocessor.
 _REGISTERS = 16384  # Of each scheduler, which its warps cannot share with another's.
 _RESERVED_BYTES = 1024  # Of shared memory, for each program.
@@ -115,11 +113,11 @@ class CudaDevice(Device):
 
     def allocator(self, *templates: torch.Tensor) -> Allocate:
         kinds = [(tuple(x.shape), x.stride(), x.dtype) for x in templates]
+        # Compiled graphs allocate with this, on the current GPU, in half the time of `new_empty`.
+        empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         anywhere, current_device = super().allocator(*templates), torch._C._cuda_getDevice
         return lambda like: (
-            [*itertools.starmap(_empty_strided, kinds)]
-            if current_device() == self.index
-            else anywhere(like)
+            [*itertools.starmap(empty, kinds)] if current_device() == self.index else anywhere(like)
         )
 
     def is_capturing(self) -> bool:

@@ -94,5 +94,6 @@ def patches() -> list[tuple[Any, str, Any]]:
         (builder, "codegen_fns", builder.codegen_fns | {"min_dot_size": lambda *_: (1, 1, 1)}),
     ]
     ascend = {"cast": cast, "insert_slice": _insert_slice, "extract_slice": _extract_slice}
+    ascend["compile_hint"] = lambda *_: None  # The fork's own interpreter fails on a hint.
     homes = filter(None, [tl, sys.modules.get("triton.language.extra.cann.extension")])
     return fixes + [(home, name, value) for home in homes for name, value in ascend.items()]

@@ -53,7 +53,12 @@ class Lowering:
         flag, and then take a later tile's signal for an earlier one's. Compiler 1.1.0 also
         synchronises a loop that it cannot pipeline as if it had several buffers, yet uses one.
         """
+        options = self.unaligned(options)
         return options | {"set_workspace_multibuffer": 1} if self.options else options
+
+    def unaligned(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options for dots whose sizes may not be multiples of 16, as `unit_flag` requires."""
+        return {name: value for name, value in options.items() if name != "unit_flag"}
 
     def with_rows(self, options: dict[str, Any], rows: int) -> dict[str, Any]:
         """The options for a loop whose tiles have so many rows.

@@ -14,6 +14,8 @@ from ascend_attn.tiles.gradients import (
     SHIFT,
     Stats,
     column_stats,
+    column_weights,
+    mark_coarse,
     rebuild_weights,
     row_stats,
     shift_from_lse,
@@ -28,6 +30,7 @@ from ascend_attn.tiles.walk import (
     Task,
     Tile,
     Walk,
+    head_of_tile,
     head_vector,
     load_inner,
     load_outer,
@@ -56,6 +59,7 @@ def flash_backward_q(
     d_lse_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     d_sinks_ptr: tl.tensor,
+    coarse_ptr: tl.tensor,
     stats: Stats,
     refined: Stats,
     walk: Walk,
@@ -66,7 +70,8 @@ def flash_backward_q(
 ) -> None:
     """A task is BLOCK_M queries of one head. It also stores their statistics.
 
-    `renormalise` is 1 if the weights of these keys should sum to one, and otherwise 0.
+    `renormalise` is 1 if the weights of these keys should sum to one, and otherwise 0. With
+    `coarse_ptr`, only a task with a coarse LSE sums them. It then sets that flag.
 
     With REFINE, DELTA is summed from the weights, which is more exact than the saved output. A
     second launch can take that DELTA from `refined`, which is a copy of the statistics. Reading
@@ -82,7 +87,9 @@ def flash_backward_q(
             delta = tl.sum(result.to(tl.float32) * d_result.to(tl.float32), 1) - d_lse
         else:
             delta = row_stats(refined, DELTA, walk, task)
-        shift = shift_from_lse(_load_like_lse(lse_ptr, walk, task, NEG_INF), scoring)
+        lse = _load_like_lse(lse_ptr, walk, task, NEG_INF)
+        coarse = None if coarse_ptr is None else mark_coarse(coarse_ptr, lse)
+        shift = shift_from_lse(lse, scoring)
         store_stats(stats, SHIFT, shift, walk, task)
         p_sum = tl.full([walk.BLOCK_M], 0.0, tl.float32)
         ds_sum = tl.full([walk.BLOCK_M], 0.0, tl.float32)
@@ -98,7 +105,8 @@ def flash_backward_q(
             if weighting.seed_ptr is not None:
                 dp *= kept(weighting, walk, task, tile) * weighting.gain
             ds = p * (dp - delta[:, None])
-            p_sum += tl.sum(p, 1)
+            if True if coarse is None else coarse:
+                p_sum += tl.sum(p, 1)
             if REFINE:
                 ds_sum += tl.sum(ds, 1)
             acc = accumulate(acc, through_cap(ds, capped, scoring.shaping), keys)
@@ -125,6 +133,7 @@ def flash_backward_kv(
     d_out: Rows,
     dk: Rows,
     dv: Rows,
+    coarse_ptr: tl.tensor,
     stats: Stats,
     walk: Walk,
     scoring: Scoring,
@@ -132,27 +141,29 @@ def flash_backward_kv(
 ) -> None:
     """A task is BLOCK_M keys of one K head. Its tiles have a row for each key."""
     scale, count = scoring.shaping.scale, count_tasks(walk.batch)
+    coarse = None if coarse_ptr is None else tl.load(coarse_ptr) != 0
     for slot in range(tl.program_id(0), count, tl.num_programs(0)):
         task: Task = pick_task(walk, slot, count)
         keys, values = load_outer(k, walk, task), load_outer(v, walk, task)
         d_keys = tl.full([walk.BLOCK_M, k.COLS], 0.0, tl.float32)
         d_values = tl.full([walk.BLOCK_M, v.COLS], 0.0, tl.float32)
+        head = 0
 
         for index in range(task.tiles):  # One loop for all heads lets loads run ahead across them.
-            tile: Tile = place_tile(walk, task, index)
+            head = head_of_tile(walk, task, index, head)
+            tile: Tile = place_tile(walk, task, index, head)
             queries, d_result = load_inner(q, walk, task, tile), load_inner(d_out, walk, task, tile)
+            shift = column_stats(stats, SHIFT, walk, task, tile)
+            delta = column_stats(stats, DELTA, walk, task, tile)
             products, dp = dot(keys, tl.trans(queries), None), dot(values, tl.trans(d_result), None)
             capped = scale_and_cap(products, scoring)
             scores = add_biases(capped, scoring, walk, task, tile)
-            p = rebuild_weights(
-                scores, column_stats(stats, SHIFT, walk, task, tile), scale, scoring
-            )
-            p *= column_stats(stats, SHARE, walk, task, tile)
+            p = column_weights(scores, shift, coarse, stats, scoring, walk, task, tile)
             used = p
             if weighting.seed_ptr is not None:
                 keep = kept(weighting, walk, task, tile)
                 used, dp = p * keep, dp * (keep * weighting.gain)
-            ds = p * (dp - column_stats(stats, DELTA, walk, task, tile))
+            ds = p * (dp - delta)
             ds = through_cap(ds, capped, scoring.shaping)
             d_values = accumulate(d_values, used, d_result)
             d_keys = accumulate(d_keys, ds, queries)

@@ -2,10 +2,9 @@
 
 import triton.language as tl
 
-from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.memory import Rows
 from ascend_attn.tiles.records import kernel
-from ascend_attn.tiles.scoring import Scoring, score
+from ascend_attn.tiles.scoring import Scoring, multiply, score
 from ascend_attn.tiles.sequences import count_tasks
 from ascend_attn.tiles.softmax import (
     Softmax,
@@ -19,7 +18,9 @@ from ascend_attn.tiles.walk import (
     Task,
     Tile,
     Walk,
+    accumulator,
     count_phase,
+    first_slot,
     load_inner,
     load_outer,
     phase_tile,
@@ -44,20 +45,21 @@ def flash_forward(
 ) -> None:
     """A task is BLOCK_M queries of one head."""
     count = count_tasks(walk.batch)
-    for slot in range(tl.program_id(0), count, tl.num_programs(0)):
+    for slot in range(first_slot(walk, count), count, tl.num_programs(0)):
         task: Task = pick_task(walk, slot, count)
         queries = load_outer(q, walk, task)
         state: Softmax = softmax_start(walk.BLOCK_M, scoring.shaping.scale)
-        acc = tl.full([walk.BLOCK_M, v.COLS], 0.0, tl.float32)
+        acc = accumulator(walk, task, v.COLS)
 
         for PHASE in tl.static_range(walk.PHASES):
             for index in range(count_phase(walk, task, PHASE)):
                 tile: Tile = phase_tile(walk, task, PHASE, index)
                 keys = load_inner(k, walk, task, tile, PHASE)
-                scores = score(dot(queries, tl.trans(keys), None), scoring, walk, task, tile, PHASE)
+                products = multiply(queries, keys, scoring, task, tile)
+                scores = score(products, scoring, walk, task, tile, PHASE)
+                values = load_inner(v, walk, task, tile, PHASE)
                 weights, rescale, state = softmax_step(state, scores, scoring.exponent)
                 weights = round_and_drop(weights, weighting, walk, task, tile)
-                values = load_inner(v, walk, task, tile, PHASE)
                 acc = add_values(acc, rescale, weights, values, scoring.exponent)
 
         if weighting.seed_ptr is not None:

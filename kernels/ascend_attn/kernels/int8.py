@@ -4,8 +4,15 @@ import triton.language as tl
 
 from ascend_attn.tiles.convert import Conversions, int_to_float, round_to_int8
 from ascend_attn.tiles.dot import SIGN
-from ascend_attn.tiles.floats import larger, row_maximum
-from ascend_attn.tiles.memory import Rows, block_at, load_block, load_per_column, vector_at
+from ascend_attn.tiles.floats import larger, positive_row_maximum
+from ascend_attn.tiles.memory import (
+    Rows,
+    block_at,
+    load_ahead,
+    load_block,
+    load_per_column,
+    vector_at,
+)
 from ascend_attn.tiles.nvidia import interleave_keys
 from ascend_attn.tiles.quantize import KEY_TILE, Int8Keys, Int8Queries, Int8Values
 from ascend_attn.tiles.records import helper, kernel
@@ -22,7 +29,9 @@ from ascend_attn.tiles.walk import (
     Task,
     Tile,
     Walk,
+    accumulator,
     count_phase,
+    first_slot,
     phase_tile,
     pick_task,
     store_lse,
@@ -48,7 +57,7 @@ def _products(
 
 @helper
 def _per_key(ptr: tl.tensor, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    return tl.load(ptr + tl.cast(index, tl.int64) * KEY_TILE + tl.arange(0, N))[None, :]
+    return load_ahead(ptr + tl.cast(index, tl.int64) * KEY_TILE, N)
 
 
 @helper
@@ -66,7 +75,7 @@ def _integer_pv(
     """
     N: tl.constexpr = weights.shape[1]
     weights *= _per_key(v.scale_ptr, index, N)
-    top = larger(row_maximum(weights), least)
+    top = larger(positive_row_maximum(weights), least)
     p = round_to_int8(weights, (255.0 / top)[:, None], -128, convert.TO_INT)
     if v.TRANSPOSED:
         p = interleave_keys(p)
@@ -90,11 +99,15 @@ def int8_forward(
     walk: Walk,
     scoring: Scoring,
     convert: Conversions,
+    STAGES: tl.constexpr,
 ) -> None:
-    """A task is BLOCK_M queries of one head."""
+    """A task is BLOCK_M queries of one head.
+
+    NVIDIA prefetches V's column sums only if the loop itself names its number of STAGES.
+    """
     M: tl.constexpr = walk.BLOCK_M
     count, kv_heads = count_tasks(walk.batch), walk.batch.heads // walk.group
-    for slot in range(tl.program_id(0), count, tl.num_programs(0)):
+    for slot in range(first_slot(walk, count), count, tl.num_programs(0)):
         task: Task = pick_task(walk, slot, count)
         kv_h = task.h // walk.group
         own = first_tile(
@@ -105,14 +118,14 @@ def int8_forward(
         queries = tl.load(block_at(q.ptr, own, M, k.COLS))
         row_scale = tl.load(vector_at(q.scale_ptr, own, M))
         state: Softmax = softmax_start(M, row_scale)
-        acc = tl.full([M, v.COLS], 0.0, tl.float32)
+        acc = accumulator(walk, task, v.COLS)
         top = tl.full([M], 1.0, tl.float32)
 
         for PHASE in tl.static_range(walk.PHASES):
-            for index in range(count_phase(walk, task, PHASE)):
+            for index in tl.range(count_phase(walk, task, PHASE), num_stages=STAGES):
                 tile: Tile = phase_tile(walk, task, PHASE, index)
                 stored = start + tile.col // KEY_TILE
-                # NVIDIA does not prefetch these. On Ascend they must stay beside their dot.
+                # On Ascend these must stay beside their dot.
                 sums = load_per_column(v.sums_ptr, stored, v.COLS) if v.TRANSPOSED else None
                 scores = _products(queries, k, stored, walk.JOINED if PHASE == 0 else 1, convert)
                 if not scoring.exponent.SCALES:
@@ -120,9 +133,10 @@ def int8_forward(
                 if k.bias_ptr is not None:
                     scores += _per_key(k.bias_ptr, stored, scores.shape[1])
                 scores = add_biases(scores, scoring, walk, task, tile, PHASE)
-                weights, rescale, state = softmax_step(state, scores, scoring.exponent)
                 if v.scale_ptr is None:
                     values = load_block(v.ptr, stored, KEY_TILE, scores.shape[1], v.COLS, v.LOAD)
+                weights, rescale, state = softmax_step(state, scores, scoring.exponent)
+                if v.scale_ptr is None:
                     acc = add_values(acc, rescale, weights, values, scoring.exponent)
                 elif scoring.exponent.SHIFT == "none":
                     pv, step = _integer_pv(weights, v, sums, stored, _TINY, convert)

@@ -55,6 +55,11 @@ class _Backward:
         # Where one key has most of the weight, `dp - delta` cancels only if one dot gives both.
         # That shows in fp32, so there a second launch uses the delta that the first one summed.
         self._two_rounds = x.q.dtype == torch.float32
+        # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
+        float_mask = x.attn_mask is not None and x.attn_mask.is_floating_point()
+        per_head_terms = x.sinks is not None or x.alibi_slopes is not None
+        self._refine = self._two_rounds or float_mask or per_head_terms
+        self._flags_coarse = records.scales_late(device.lowering, problem, x) and not self._refine
         heavy = x.alibi_slopes is not None or x.seed is not None
         is_dense = masks.mask_kind(problem, x.attn_mask, heavy) in ("bias", "dense")
 
@@ -76,11 +81,13 @@ class _Backward:
         if problem.options.mask_gradient:  # Like dQ on short sequences, it stages every load.
             self._for_mask = Tuned(device, shape(BACKWARD_Q, 0, dense=True), self._bind_mask)
 
-    def _shared(self, config: Config, loads: dict[str, str], **more: Tensor) -> dict[str, Any]:
-        """The records of all three kernels. `loads` names the tensors that are streamed."""
+    def _shared(
+        self, config: Config, loads: dict[str, str], by_keys: bool = False, /, **more: Tensor
+    ) -> dict[str, Any]:
+        """The records of all three kernels. `loads` has each LOAD that is not just masked."""
         lowering, problem, like = self._device.lowering, self._problem, self._like
         tensors = {"q": like.q, "k": like.k, "v": like.v, "d_out": like.d_out, **more}
-        by_keys, grain = "k" not in loads, 1 if "whole" in loads.values() else config.block_n
+        grain = 1 if "whole" in loads.values() else config.block_n
         return {
             **rows_records(lowering, problem.layout, loads, **tensors),
             "stats": self._stats,
@@ -93,23 +100,19 @@ class _Backward:
         device, problem, like = self._device, self._problem, self._like
         config = within_blocks(problem, config)
         (load, options), dq = self._keys.load(config, lengths), Gradients.empty(like).q
-        # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
-        float_mask = like.attn_mask is not None and like.attn_mask.is_floating_point()
-        per_head_terms = like.sinks is not None or like.alibi_slopes is not None
-        refine = self._two_rounds or float_mask or per_head_terms
         launch = device.bind(
             flash_backward_q,
             "cube",
             options,
             **self._shared(config, {"k": load, "v": load}, out=like.out, dq=dq),
             refined=self._stats,
-            renormalise=float(refine or problem.options.all_keys),
-            REFINE=refine,
+            renormalise=float(self._refine or problem.options.all_keys),
+            REFINE=self._refine,
         )
         tables = bind_tables(device, problem, config.block_m, lengths)
 
         def run(x: Inputs, **buffers: Tensor | None) -> None:
-            k, v = self._keys.pointers(load, config, x.k, x.v)
+            k, v = self._keys.pointers(load, config.block_n, x.k, x.v)
             saved = {"out": x.out, "lse": x.lse, "d_out": x.d_out, "d_lse": x.d_lse}
             biases = masks.bias_pointers(device, problem, x, config)
             sinks = per_head(x.sinks)
@@ -123,18 +126,17 @@ class _Backward:
         device, problem = self._device, self._problem
         config = within_blocks(problem, config, by_keys=True)
         (load, options), like = self._queries.load(config, lengths), Gradients.empty(self._like)
-        launch = device.bind(
-            flash_backward_kv,
-            "cube",
-            options,
-            **self._shared(config, {"q": load, "d_out": load}, dk=like.k, dv=like.v),
-        )
+        once = self._keys.load_once(load)
+        loads = {"q": load, "d_out": load, "k": once, "v": once}
+        shared = self._shared(config, loads, True, dk=like.k, dv=like.v)
+        launch = device.bind(flash_backward_kv, "cube", options, **shared)
         tables = bind_tables(device, problem, config.block_m, lengths, by_keys=True)
 
-        def run(x: Inputs, **buffers: Tensor) -> None:
-            q, d_out = self._queries.pointers(load, config, x.q, x.d_out)
+        def run(x: Inputs, **buffers: Tensor | None) -> None:
+            q, d_out = self._queries.pointers(load, config.block_n, x.q, x.d_out)
             biases = masks.bias_pointers(device, problem, x, config, by_keys=True)
-            launch(q=q, k=x.k, v=x.v, d_out=d_out, seed=x.seed, **buffers, **biases, **tables(x))
+            k, v = self._keys.pointers(once, config.block_m, x.k, x.v)
+            launch(q=q, k=k, v=v, d_out=d_out, seed=x.seed, **buffers, **biases, **tables(x))
 
         return run
 
@@ -180,7 +182,8 @@ class _Backward:
         loose = {name: getattr(x, name) for name in ("lse", "d_lse", "seed")}
         x = x._replace(**{name: t.contiguous() for name, t in loose.items() if t is not None})
         grads, d_sinks = Gradients.empty(x), None
-        stats = x.lse.new_zeros(PLANES * self._stats.tiles * STATS_TILE.value)
+        stats = x.lse.new_zeros(PLANES * self._stats.tiles * STATS_TILE.value + 1)
+        coarse = stats[-1:] if self._flags_coarse else None
         if self._problem.packed:  # No task takes an unused token.
             for gradient in (grads.q, grads.k, grads.v):
                 gradient.zero_()
@@ -190,9 +193,9 @@ class _Backward:
         for is_second in range(1 + self._two_rounds):
             refined = stats.clone() if is_second else None
             for launch in self._for_q:
-                launch(x, dq=grads.q, d_sinks=d_sinks, stats=stats, refined=refined)
+                launch(x, dq=grads.q, d_sinks=d_sinks, coarse=coarse, stats=stats, refined=refined)
         for launch in self._for_kv:
-            launch(x, dk=grads.k, dv=grads.v, stats=stats)
+            launch(x, dk=grads.k, dv=grads.v, coarse=coarse, stats=stats)
         if d_sinks is not None:
             grads.sinks.copy_(_sum_by_head(d_sinks))
         if self._problem.options.mask_gradient:

@@ -67,6 +67,7 @@ class _Flash:
     def __init__(self, device: Device, problem: Problem, x: Inputs) -> None:
         self._device, self._problem, self._like = device, problem, shapes_of(x)
         self._streams = Streams(device.lowering, problem.layout, x.k, x.v)
+        self._queries = Streams(device.lowering, problem.layout, x.q)
         tunable, kind = FLASH, masks.mask_kind(problem, x.attn_mask, x.alibi_slopes is not None)
         if x.seed is not None or problem.options.p_format is not None:
             tunable, kind = DROPOUT, "dense"
@@ -78,16 +79,28 @@ class _Flash:
         if self._fast and x.v.dtype == torch.float16:
             copy = _as_bf16(self._like.v)
             self._fast_streams = Streams(device.lowering, problem.layout, x.k, copy)
-        self._joins = tunable is not DROPOUT
+        self._drops = tunable is DROPOUT
         self._passes = []
         for lengths in passes(device.lowering, tunable, problem):
             shape = tunable.shape(x.q.dtype, problem.keys.widest, kind, lengths.typical)
             self._passes.append(Tuned(device, shape, functools.partial(self._bind, lengths)))
 
-    def _scoring(self, config: Config) -> Scoring:
+    def _masks_by_dot(self, lengths: Pass, config: Config) -> bool:
+        """Whether the cube can mask the tail, before the scale. One loop then takes all tiles."""
+        problem = self._problem
+        only_tail = problem.bounds == (None, None) and problem.mask_blocks is None
+        keeps_inf = problem.options.softcap is None and 1e-20 < problem.scale < 1e20
+        is_whole = self._streams.load(config, lengths)[0] == "whole"
+        return config.bypass and is_whole and only_tail and keeps_inf
+
+    def _scoring(self, config: Config, by_dot: bool) -> Scoring:
         """The shared scoring, with the short cuts that only the forward pass takes."""
-        lowering, problem = self._device.lowering, self._problem
+        lowering, problem, mask = self._device.lowering, self._problem, self._like.attn_mask
         scoring = records.scoring(lowering, problem, self._like, config)
+        if by_dot:
+            scoring = scoring._replace(edges=Edges("dot"))
+            if scoring.mask.KIND == "columns" and mask is not None and mask.dtype == torch.bool:
+                scoring = scoring._replace(mask=scoring.mask._replace(KIND="dot"))
         if scoring.mask.KIND == "columns" and scoring.exponent.SCALES and lowering.assembly:
             scoring = scoring._replace(mask=scoring.mask._replace(KIND="direct"))
         # A key mask's padding removes the tail, but not the keys that Ascend's first tile repeats,
@@ -103,14 +116,18 @@ class _Flash:
     def _bind(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
         config, lowering = within_blocks(problem, config), device.lowering
+        by_dot = self._masks_by_dot(lengths, config)
         # Half-width tiles at the edges waste less work, and leave room for their masks.
-        joined = 1 + (lowering.on_cube and config.bypass and config.block_n > 64 and self._joins)
+        in_two_loops = lowering.on_cube and config.bypass and not by_dot
+        joined = 1 + (in_two_loops and config.block_n > 64 and not self._drops)
         config = dataclasses.replace(config, block_n=config.block_n // joined)
         out, _ = problem.empty_outputs(like.q)
 
         def bind(scoring: Scoring, streams: Streams, v: Tensor) -> Launch:
             load, options = streams.load(config, lengths)
-            loads = {"k": load, "v": load}
+            loads = {"q": self._queries.load_once(load), "k": load, "v": load}
+            if not self._drops:
+                scoring = records.narrowing_early(lowering, config, scoring, v.dtype)
             walk = records.walk(problem, config, 1 if load == "whole" else config.block_n)
             launch = device.bind(
                 flash_forward,
@@ -121,13 +138,14 @@ class _Flash:
                 weighting=records.weighting(problem),
             )
 
-            def with_streams(k: Tensor, v: Tensor, **pointers: Any) -> None:
-                k, v = streams.pointers(load, config, k, v)
-                launch(k=k, v=v, **pointers)
+            def with_streams(q: Tensor, k: Tensor, v: Tensor, **pointers: Any) -> None:
+                (q,) = self._queries.pointers(loads["q"], config.block_m, q)
+                k, v = streams.pointers(load, config.block_n, k, v)
+                launch(q=q, k=k, v=v, **pointers)
 
             return with_streams
 
-        scoring = self._scoring(config)
+        scoring = self._scoring(config, by_dot)
         launch = bind(scoring, self._streams, like.v)
         if self._fast and lengths.typical >= _FEWEST_FAST_KEYS:
             # At such a scale, a product that overflows fp16 downwards has no weight, and one that
@@ -151,7 +169,7 @@ class _Flash:
                 lse=result[1],
                 sinks=per_head(x.sinks),
                 seed=None if x.seed is None else x.seed.contiguous(),
-                **masks.bias_pointers(device, problem, x, config),
+                **masks.bias_pointers(device, problem, x, config, scoring=scoring),
                 **tables(x),
             )
 

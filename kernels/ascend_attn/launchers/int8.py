@@ -68,7 +68,11 @@ class _Int8:
 
         def bind(config: Config, exponent: Exponent) -> Launch:
             walk = records.walk(problem, config, KEY_TILE)
-            scoring = records.scoring(lowering, problem, self._like, config)
+            scoring = records.scoring(lowering, problem, self._like, config)._replace(
+                exponent=exponent
+            )
+            if problem.options.pv == "float":
+                scoring = records.narrowing_early(lowering, config, scoring, problem.keys.dtype)
             return device.bind(
                 int8_forward,
                 "cube",
@@ -77,8 +81,9 @@ class _Int8:
                 k=k,
                 v=v,
                 out=out["out"]._replace(COLS=v.COLS),
-                **records.in_phases(lowering, walk, scoring._replace(exponent=exponent), joined),
+                **records.in_phases(lowering, walk, scoring, joined),
                 convert=Conversions(lowering.to_float, lowering.to_int),
+                STAGES=dict(config.options).get("num_stages", 1 if lowering.on_cube else 3),
             )
 
         exponent = Exponent(SCALES=scales)

@@ -1,6 +1,7 @@
 """Masks as the kernels take them."""
 
 import math
+from collections.abc import Hashable
 
 import torch
 
@@ -9,26 +10,38 @@ from ascend_attn.devices import Device
 from ascend_attn.launchers.strides import live_strides, per_head, round_up, with_dense_rows
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.options import Inputs
-from ascend_attn.tiles.scoring import Mask
+from ascend_attn.tiles.edges import DOT_DEPTH
+from ascend_attn.tiles.scoring import Mask, Scoring
 
-_tables: dict[tuple[torch.device, int, int], torch.Tensor] = {}
+_tables: dict[Hashable, torch.Tensor] = {}
 
 
-def edge_table(device: Device, where: torch.device, config: Config) -> torch.Tensor | None:
-    """The two planes that `tiles.edges` cuts Ascend's masks from."""
+def _planes(m: int, n: int, where: torch.device) -> torch.Tensor:
+    r = torch.arange(-m, m + 2 * n, device=where)[:, None]
+    c = torch.arange(2 * n, device=where)
+    keep = torch.stack([c <= r, c >= r]) & (c < n)
+    return torch.zeros(keep.shape, dtype=torch.float32, device=where).masked_fill_(~keep, -math.inf)
+
+
+def _dot_operands(m: int, n: int, where: torch.device) -> torch.Tensor:
+    table = torch.zeros(m + 2 * n, DOT_DEPTH.value, dtype=torch.bfloat16, device=where)
+    table[:m], table[m + n :] = 1, -math.inf
+    return table
+
+
+def edge_table(
+    device: Device, where: torch.device, config: Config, by_dot: bool = False
+) -> torch.Tensor | None:
+    """The constants that `tiles.edges` cuts Ascend's masks from."""
     if not device.lowering.on_cube:
         return None
-    m, n = config.block_m, config.block_n
-    table = _tables.get((where, m, n))
+    key = config.block_m, config.block_n, where
+    table = _tables.get((key, by_dot))
     if table is None:
-        r = torch.arange(-m, m + 2 * n, device=where)[:, None]
-        c = torch.arange(2 * n, device=where)
-        keep = torch.stack([c <= r, c >= r]) & (c < n)
-        table = torch.zeros(keep.shape, dtype=torch.float32, device=where)
-        table.masked_fill_(~keep, -math.inf)
+        table = (_dot_operands if by_dot else _planes)(*key)
         if not device.is_capturing():  # A captured table is only filled when the graph replays.
             device.synchronize()  # Other streams will read it.
-            _tables[where, m, n] = table
+            _tables[key, by_dot] = table
     return table
 
 
@@ -97,12 +110,20 @@ def mask_record(mask: torch.Tensor | None, problem: Problem, config: Config, by_
 
 
 def bias_pointers(
-    device: Device, problem: Problem, x: Inputs, config: Config, by_keys: bool = False
+    device: Device,
+    problem: Problem,
+    x: Inputs,
+    config: Config,
+    by_keys: bool = False,
+    scoring: Scoring | None = None,
 ) -> dict[str, torch.Tensor | None]:
-    """The pointers of a `Scoring`."""
-    mask, slopes = x.attn_mask, x.alibi_slopes
+    """The pointers of a `Scoring`, which has to be given if the cube applies some of its masks."""
+    mask = None if x.attn_mask is None else _kernel_mask(x.attn_mask, problem, config, by_keys)
+    by_dot = scoring is not None and scoring.edges.WHEN == "dot"
+    if mask is not None and scoring is not None and scoring.mask.KIND == "dot":
+        mask = mask.bfloat16()[..., None].expand(-1, -1, -1, DOT_DEPTH.value).contiguous()
     return {
-        "scoring_mask": None if mask is None else _kernel_mask(mask, problem, config, by_keys),
-        "edges_table": edge_table(device, problem.keys.device, config),
-        "slopes": per_head(slopes),
+        "scoring_mask": mask,
+        "edges_table": edge_table(device, problem.keys.device, config, by_dot),
+        "slopes": per_head(x.alibi_slopes),
     }

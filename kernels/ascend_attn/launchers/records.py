@@ -59,17 +59,21 @@ def has_bias(problem: Problem, x: Inputs) -> bool:
     return is_added or x.alibi_slopes is not None or problem.options.softcap is not None
 
 
+def scales_late(lowering: Lowering, problem: Problem, x: Inputs) -> bool:
+    """Whether the exponential applies the scale."""
+    exact = has_bias(problem, x) or problem.keys.dtype == torch.float32
+    return lowering.scales_in_exponent and 1e-20 < problem.scale < 1e20 and not exact
+
+
 def scoring(
     lowering: Lowering, problem: Problem, x: Inputs, config: Config, by_keys: bool = False
 ) -> Scoring:
     """What defines the weights. A backward pass has to share it with the forward pass."""
-    exact = has_bias(problem, x) or problem.keys.dtype == torch.float32
-    scales = lowering.scales_in_exponent and 1e-20 < problem.scale < 1e20 and not exact
     return Scoring(
         shaping(problem, x.alibi_slopes),
         masks.mask_record(x.attn_mask, problem, config, by_keys),
         Edges("crossed" if config.bypass else "all"),
-        Exponent(SCALES=scales),
+        Exponent(SCALES=scales_late(lowering, problem, x)),
     )
 
 
@@ -80,6 +84,16 @@ def in_phases(lowering: Lowering, walk: Walk, scoring: Scoring, joined: int) -> 
             walk = walk._replace(PHASES=2, JOINED=joined)
         scoring = scoring._replace(edges=Edges("all"))
     return {"walk": walk, "scoring": scoring}
+
+
+def narrowing_early(
+    lowering: Lowering, config: Config, scoring: Scoring, dtype: torch.dtype
+) -> Scoring:
+    """For weights that go straight to a dot with V of `dtype`. It takes a tile more of memory."""
+    if lowering.on_cube and config.bypass:
+        name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
+        return scoring._replace(exponent=scoring.exponent._replace(WEIGHTS=name))
+    return scoring
 
 
 def weighting(problem: Problem) -> Weighting:

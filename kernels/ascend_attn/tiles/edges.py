@@ -9,9 +9,14 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from ascend_attn.tiles.dot import dot
 from ascend_attn.tiles.floats import NEG_INF
+from ascend_attn.tiles.memory import block_at
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.schedule import clamp
+
+DOT_DEPTH = tl.constexpr(16)
+"""The shortest inner axis of a dot."""
 
 
 class Edges(NamedTuple):
@@ -19,6 +24,7 @@ class Edges(NamedTuple):
     """Which tiles are masked: "all", "none", or only those that an edge has "crossed".
 
     On Ascend the branch for "crossed" stops the pipelining, so there a full tile adds zeros.
+    With "dot", the tail is the only edge, and Ascend's cube adds it: see `tail_by_dot`.
     """
     table_ptr: tl.tensor = None
 
@@ -43,6 +49,28 @@ def _add_tables(
     if first is None and last is None:
         scores += tl.load(table_ptr + (PLANE - 2 * N + slide) + cols)
     return scores
+
+
+@helper
+def _deep_rows(ptr: tl.tensor, start: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.load(block_at(ptr + start * DOT_DEPTH, 0, ROWS, DOT_DEPTH))
+
+
+@helper
+def bias_by_dot(
+    acc: tl.tensor, edges: Edges, ptr: tl.tensor, col: tl.tensor, M: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
+    """`acc` plus a 0 or -inf per column, each of which is stored DOT_DEPTH times.
+
+    The cube multiplies a tile of ones by them, which takes no time from the vector cores.
+    """
+    return dot(_deep_rows(edges.table_ptr, 0, M), tl.trans(_deep_rows(ptr, col, N)), acc)
+
+
+@helper
+def tail_by_dot(edges: Edges, keys: tl.tensor, M: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """A tile with 0 in the first `keys` columns, and -inf in the rest."""
+    return bias_by_dot(None, edges, edges.table_ptr, M + N - keys, M, N)
 
 
 @helper
@@ -83,7 +111,7 @@ def mask_edges(
     own_last = None if last is None else last + ahead
     M: tl.constexpr = scores.shape[0]
     N: tl.constexpr = scores.shape[1]
-    if edges.WHEN != "none":
+    if edges.WHEN == "all" or edges.WHEN == "crossed":
         if True if edges.WHEN == "all" else _is_crossed(keys, own_first, own_last, M, N):
             if edges.table_ptr is None:
                 scores = _compare(scores, keys, own_first, own_last)

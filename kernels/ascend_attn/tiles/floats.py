@@ -37,3 +37,13 @@ def clip(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 def row_maximum(tile: tl.tensor) -> tl.tensor:
     """The largest value of each row."""
     return tl.reduce(tile, 1, larger)
+
+
+@helper
+def positive_row_maximum(tile: tl.tensor) -> tl.tensor:
+    """The same, if no value is negative. Hopper compares three integers in one instruction."""
+    if FOR_ASCEND:
+        top = row_maximum(tile)
+    else:
+        top = tl.max(tile.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True)
+    return top

@@ -19,6 +19,7 @@ DELTA = tl.constexpr(1)
 """`out . d_out - d_lse`. A score's gradient is `p * (dp - delta)`."""
 SHARE = tl.constexpr(2)
 """One over the sum of the weights that SHIFT gives. It is not 1 where a large LSE was rounded."""
+_LARGEST_FINE_LSE = tl.constexpr(256.0)  # Its rounding moves a weight by 2^-14 at most.
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
@@ -70,6 +71,14 @@ def shift_from_lse(lse: tl.tensor, scoring: Scoring) -> tl.tensor:
 
 
 @helper
+def mark_coarse(flag_ptr: tl.tensor, lse: tl.tensor) -> tl.tensor:
+    """Whether an LSE is so large that its rounding shows in 16-bit weights. If so, set the flag."""
+    coarse = tl.max(tl.where(lse == NEG_INF, 0.0, tl.abs(lse))) > _LARGEST_FINE_LSE
+    tl.store(flag_ptr, 1.0, mask=coarse)
+    return coarse
+
+
+@helper
 def rebuild_weights(
     scores: tl.tensor, shift: tl.tensor, scale: tl.tensor, scoring: Scoring
 ) -> tl.tensor:
@@ -78,6 +87,33 @@ def rebuild_weights(
         weights = tl.exp2(scores * (scale * LOG2E) - shift)
     else:
         weights = exp(scores - shift)
+    return weights
+
+
+@helper
+def column_weights(
+    scores: tl.tensor,
+    shift: tl.tensor,
+    coarse: tl.tensor,
+    stats: Stats,
+    scoring: Scoring,
+    walk: Walk,
+    task: Task,
+    tile: Tile,
+) -> tl.tensor:
+    """The weights of a tile whose columns are queries. Where `coarse` is false, SHARE is 1.
+
+    NVIDIA then skips it, with a branch ahead of the exponentials. One after them would be slower.
+    """
+    if coarse is None:
+        weights = rebuild_weights(scores, shift, scoring.shaping.scale, scoring)
+        weights *= column_stats(stats, SHARE, walk, task, tile)
+    else:
+        gain = scoring.shaping.scale * LOG2E
+        if coarse:
+            scores = scores * gain - shift + tl.log2(column_stats(stats, SHARE, walk, task, tile))
+            gain, shift = 1.0, tl.zeros_like(shift)
+        weights = tl.exp2(scores * gain - shift)
     return weights
 
 

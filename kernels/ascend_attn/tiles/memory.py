@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ascend_attn.tiles.nvidia import load_described
 from ascend_attn.tiles.records import helper
+from ascend_attn.tiles.vendor import FOR_ASCEND, ascend
 
 
 class Rows(NamedTuple):
@@ -135,6 +136,18 @@ def block_at(ptr: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLS: tl.cons
     """Pointers to block number `index` of a dense buffer."""
     corner = ptr + tl.cast(index, tl.int64) * (ROWS * COLS)
     return corner + tl.arange(0, ROWS)[:, None] * COLS + tl.arange(0, COLS)[None, :]
+
+
+@helper
+def load_ahead(ptr: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A [1, SIZE] tile that a key loop loads on each trip.
+
+    With only one buffer, Ascend's loads would all wait until the trip before has ended.
+    """
+    row = tl.load(ptr + tl.arange(0, SIZE))[None, :]
+    if FOR_ASCEND:
+        ascend.compile_hint(row, "hivm.multi_buffer", 2)
+    return row
 
 
 @helper

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ascend_attn.tiles.edges import Edges, mask_edges
+from ascend_attn.tiles.dot import dot
+from ascend_attn.tiles.edges import Edges, bias_by_dot, mask_edges, tail_by_dot
 from ascend_attn.tiles.floats import NEG_INF, clip, exp
+from ascend_attn.tiles.memory import load_ahead
 from ascend_attn.tiles.nvidia import load_direct
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.softmax import Exponent
@@ -38,6 +40,7 @@ class Mask(NamedTuple):
       whose rows are keys.
     - "columns" and "rows" are an fp32 bias per column or row, padded to whole tiles.
     - "direct" is "columns" on NVIDIA, when the dot can start from the bias.
+    - "dot" is a bool per column on Ascend, stored for `edges.bias_by_dot`.
     """
     ptr: tl.tensor = None
 
@@ -115,7 +118,7 @@ def _load_bias(
         bias = load_direct(mask.ptr + (head + tile.col), N)[None, :]
     elif mask.KIND == "columns":
         # `head` is a multiple of GRAIN. Saying so lets NVIDIA load values in pairs.
-        bias = tl.load(mask.ptr + (head // GRAIN * GRAIN + tile.col) + tl.arange(0, N))[None, :]
+        bias = load_ahead(mask.ptr + (head // GRAIN * GRAIN + tile.col), N)
     elif mask.KIND == "rows":
         bias = tl.load(mask.ptr + (head + task.row) + tl.arange(0, M))[:, None]
     elif mask.KIND == "dense":
@@ -124,6 +127,22 @@ def _load_bias(
         bias = _load_dense(mask.ptr + head, mask.s, tile.col, task.row, task.cols, task.rows, N, M)
         bias = tl.trans(bias)
     return bias
+
+
+@helper
+def multiply(
+    queries: tl.tensor, keys: tl.tensor, scoring: Scoring, task: Task, tile: Tile
+) -> tl.tensor:
+    """The dot products, with the masks that Ascend's cube can apply."""
+    M: tl.constexpr = queries.shape[0]
+    N: tl.constexpr = keys.shape[0]
+    start = None
+    if scoring.edges.WHEN == "dot":
+        start = tail_by_dot(scoring.edges, tile.valid, M, N)
+        if scoring.mask.KIND == "dot":
+            col = task.b * scoring.mask.b + tile.h * scoring.mask.h + tile.col
+            start = bias_by_dot(start, scoring.edges, scoring.mask.ptr, col, M, N)
+    return dot(queries, tl.trans(keys), start)
 
 
 @helper
@@ -149,7 +168,7 @@ def add_biases(
     if scoring.shaping.slopes_ptr is not None:
         slope = tl.load(scoring.shaping.slopes_ptr + task.b * scoring.shaping.slopes_b + tile.h)
         scores = add_alibi(scores, slope, walk.position + ahead)
-    if scoring.mask.ptr is not None:
+    if scoring.mask.ptr is not None and scoring.mask.KIND != "dot":
         scores += _load_bias(scoring.mask, task, tile, walk.BLOCK_M, scores.shape[1], walk.BLOCK_N)
     if walk.blocks.lists_ptr is not None:
         if walk.blocks.WIDTH < walk.BLOCK_N:

@@ -32,6 +32,8 @@ class Exponent(NamedTuple):
     """
     SHIFT: tl.constexpr = "maximum"
     """What is subtracted from the scores: the running "maximum", its "fused" form, or "none"."""
+    WEIGHTS: tl.constexpr = None
+    """With "fp16" or "bf16", weights are narrowed before their sum, to reach the cube sooner."""
 
 
 class Softmax(NamedTuple):
@@ -87,8 +89,11 @@ def softmax_step(
             weights, rescale, excess = _fused_weights(state, scores, top)
         else:
             weights, rescale = exp(scores - top[:, None]), exp(state.top - top)
+    narrowed = weights
+    if exponent.WEIGHTS is not None:
+        narrowed = weights.to(tl.float16 if exponent.WEIGHTS == "fp16" else tl.bfloat16)
     total = state.total * rescale + tl.sum(weights, 1)
-    return weights, rescale, Softmax(top, total, state.gain, excess)
+    return narrowed, rescale, Softmax(top, total, state.gain, excess)
 
 
 @helper

@@ -23,6 +23,7 @@ from ascend_attn.tiles.sequences import (
     pick_block,
     span_value,
 )
+from ascend_attn.tiles.vendor import FOR_ASCEND
 
 
 class Walk(NamedTuple):
@@ -129,6 +130,18 @@ def pick_task(walk: Walk, slot: tl.tensor, count: tl.tensor) -> Task:
 
 
 @helper
+def first_slot(walk: Walk, count: tl.tensor) -> tl.tensor:
+    """Where this program starts. It passes the tasks that are done, which would take time too."""
+    first = tl.program_id(0)
+    if walk.done_ptr is not None:
+        first = count
+        for slot in range(tl.program_id(0), count, tl.num_programs(0)):
+            task: Task = pick_task(walk, slot, count)
+            first = tl.minimum(first, tl.where(task.rows > 0, slot, count))
+    return first
+
+
+@helper
 def tile_at(walk: Walk, task: Task, h: tl.tensor, start: tl.tensor) -> Tile:
     """The tile from column `start`, for query head `h`. One that starts before 0 moves up to it."""
     col = tl.maximum(start, 0) // walk.GRAIN * walk.GRAIN  # So NVIDIA knows the alignment.
@@ -156,20 +169,31 @@ def _listed_tile(walk: Walk, task: Task, index: tl.tensor) -> Tile:
 
 
 @helper
-def place_tile(walk: Walk, task: Task, index: tl.tensor) -> Tile:
-    """A task's tile number `index`. With BY_KEYS, the index counts through the group's heads.
+def head_of_tile(walk: Walk, task: Task, index: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """With BY_KEYS, the index counts through the group's heads. `head` is the last tile's result.
 
-    Everything follows from the index. Compiler 1.2.0 resets, on the cube core, any other scalar
-    that a pipelined loop carries.
+    NVIDIA is slow to divide. Huawei's compiler 1.2.0 resets, on the cube core, any scalar but the
+    index that a pipelined loop carries.
     """
+    if walk.blocks.lists_ptr is None:
+        per_head = task.tiles // walk.group
+        if FOR_ASCEND:
+            head = index // per_head
+        else:
+            head += (index == (head + 1) * per_head).to(tl.int32)
+    return head
+
+
+@helper
+def place_tile(walk: Walk, task: Task, index: tl.tensor, head: tl.tensor = 0) -> Tile:
+    """A task's tile number `index`. With BY_KEYS, it needs the result of `head_of_tile`."""
     tile: Tile
     if walk.blocks.lists_ptr is not None:
         tile = _listed_tile(walk, task, index)
     else:
         h = task.h
         if walk.BY_KEYS:
-            per_head = task.tiles // walk.group
-            h, index = h * walk.group + index // per_head, index % per_head
+            h, index = h * walk.group + head, index - head * (task.tiles // walk.group)
         tile = tile_at(walk, task, h, task.origin + index * walk.BLOCK_N)
     return tile
 
@@ -222,6 +246,13 @@ def phase_tile(walk: Walk, task: Task, PHASE: tl.constexpr, index: tl.tensor) ->
         if PHASE == 0 and walk.JOINED > 1:  # A bad list can name a block that is not full.
             tile = tile._replace(col=tl.minimum(tile.col, task.end - walk.JOINED * walk.BLOCK_N))
     return tile
+
+
+@helper
+def accumulator(walk: Walk, task: Task, COLS: tl.constexpr) -> tl.tensor:
+    """Zeros for the task's rows. Huawei's compiler would keep a second tile for a constant zero."""
+    zero = tl.minimum(task.row, 0).to(tl.float32) if FOR_ASCEND else 0.0
+    return tl.full([walk.BLOCK_M, COLS], zero, tl.float32)
 
 
 @helper

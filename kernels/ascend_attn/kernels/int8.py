@@ -122,28 +122,34 @@ def int8_forward(
         top = tl.full([M], 1.0, tl.float32)
 
         for PHASE in tl.static_range(walk.PHASES):
-            for index in tl.range(count_phase(walk, task, PHASE), num_stages=STAGES):
-                tile: Tile = phase_tile(walk, task, PHASE, index)
-                stored = start + tile.col // KEY_TILE
-                # On Ascend these must stay beside their dot.
-                sums = load_per_column(v.sums_ptr, stored, v.COLS) if v.TRANSPOSED else None
-                scores = _products(queries, k, stored, walk.JOINED if PHASE == 0 else 1, convert)
-                if not scoring.exponent.SCALES:
-                    scores *= row_scale[:, None]
-                if k.bias_ptr is not None:
-                    scores += _per_key(k.bias_ptr, stored, scores.shape[1])
-                scores = add_biases(scores, scoring, walk, task, tile, PHASE)
-                if v.scale_ptr is None:
-                    values = load_block(v.ptr, stored, KEY_TILE, scores.shape[1], v.COLS, v.LOAD)
-                weights, rescale, state = softmax_step(state, scores, scoring.exponent)
-                if v.scale_ptr is None:
-                    acc = add_values(acc, rescale, weights, values, scoring.exponent)
-                elif scoring.exponent.SHIFT == "none":
-                    pv, step = _integer_pv(weights, v, sums, stored, _TINY, convert)
-                    acc += pv * (step * SIGN)[:, None]
-                else:
-                    pv, step = _integer_pv(weights, v, sums, stored, _FAINTEST, convert)
-                    acc, top = acc * (rescale * top / step)[:, None] + pv, step
+            trips = count_phase(walk, task, PHASE)
+            if PHASE == 0 or trips > 0:  # Ascend takes time even for a loop with no trips.
+                for index in tl.range(trips, num_stages=STAGES):
+                    tile: Tile = phase_tile(walk, task, PHASE, index)
+                    stored = start + tile.col // KEY_TILE
+                    # On Ascend these must stay beside their dot.
+                    sums = load_per_column(v.sums_ptr, stored, v.COLS) if v.TRANSPOSED else None
+                    scores = _products(
+                        queries, k, stored, walk.JOINED if PHASE == 0 else 1, convert
+                    )
+                    if not scoring.exponent.SCALES:
+                        scores *= row_scale[:, None]
+                    if k.bias_ptr is not None:
+                        scores += _per_key(k.bias_ptr, stored, scores.shape[1])
+                    scores = add_biases(scores, scoring, walk, task, tile, PHASE)
+                    if v.scale_ptr is None:
+                        values = load_block(
+                            v.ptr, stored, KEY_TILE, scores.shape[1], v.COLS, v.LOAD
+                        )
+                    weights, rescale, state = softmax_step(state, scores, scoring.exponent)
+                    if v.scale_ptr is None:
+                        acc = add_values(acc, rescale, weights, values, scoring.exponent)
+                    elif scoring.exponent.SHIFT == "none":
+                        pv, step = _integer_pv(weights, v, sums, stored, _TINY, convert)
+                        acc += pv * (step * SIGN)[:, None]
+                    else:
+                        pv, step = _integer_pv(weights, v, sums, stored, _FAINTEST, convert)
+                        acc, top = acc * (rescale * top / step)[:, None] + pv, step
 
         if v.scale_ptr is not None:
             head = task.b * kv_heads + kv_h

@@ -31,6 +31,11 @@ def sample(x_ptr, index_ptr, y_ptr, tasks: tl.int32, SIZE: tl.constexpr, FAULT: 
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         lanes = task * SIZE + tl.arange(0, SIZE)
         x = tl.load(x_ptr + (tl.load(index_ptr + lanes) if FAULT == "gather" else lanes))
+        if FAULT == "search":
+            largest = 0
+            for other in range(tasks):
+                largest = tl.maximum(largest, tl.load(index_ptr + other))
+            x += largest
         if FAULT == "front end":
             x = x + tl.full([3], 0.0, tl.float32)
         tl.store(y_ptr + lanes, tl.exp(x) * 3.0)
@@ -80,6 +85,10 @@ def test_a_scalar_loop():
 
 def test_a_single_scalar_load_is_no_scalar_loop():
     assert compiled_flash(features=("alibi", "sinks")).report.listing.scalar_loops == 0
+
+
+def test_a_search_through_global_memory_is_no_scalar_loop():
+    assert compiled_sample(fault="search").report.listing.scalar_loops == 0
 
 
 def test_an_idle_vector_core():

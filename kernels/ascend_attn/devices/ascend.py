@@ -42,6 +42,8 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str =
         narrowest_tile=None if FOR_ASCEND else 16,
         to_float="native",
         to_int="saturate",
+        # With that hint, compiler 1.1.0 gives up pipelining the loop.
+        loads_ahead=FOR_ASCEND.value and compiler == NEWEST,
         options=() if compiler == OLDEST else _PIPELINING,
     )
     return Target("ascend", name, cube_cores, vector_cores, lowering, compiler)

@@ -34,6 +34,8 @@ class Lowering:
     """Whether kernels may hold NVIDIA's assembly, which no interpreter can run."""
     gathers: bool = False
     """Whether picking from a tile by index is fast."""
+    loads_ahead: bool = False
+    """Whether `memory.load_ahead` may ask for a second buffer."""
     options: tuple[tuple[str, Any], ...] = ()
     """Keywords for Triton's compiler, where a config does not give them."""
 

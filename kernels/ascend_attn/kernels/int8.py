@@ -52,12 +52,12 @@ def _products(
     N: tl.constexpr = TILES * KEY_TILE
     keys = load_block(k.ptr, index, KEY_TILE, N, k.COLS, k.LOAD)
     products = int_to_float(tl.dot(queries, tl.trans(keys)), convert.TO_FLOAT)
-    return products * _per_key(k.scale_ptr, index, N)
+    return products * _per_key(k.scale_ptr, index, N, k.AHEAD)
 
 
 @helper
-def _per_key(ptr: tl.tensor, index: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    return load_ahead(ptr + tl.cast(index, tl.int64) * KEY_TILE, N)
+def _per_key(ptr: tl.tensor, index: tl.tensor, N: tl.constexpr, AHEAD: tl.constexpr) -> tl.tensor:
+    return load_ahead(ptr + tl.cast(index, tl.int64) * KEY_TILE, N, AHEAD)
 
 
 @helper
@@ -74,7 +74,7 @@ def _integer_pv(
     The dot is signed, so P enters as P - 128, and 128 times V's column sums make up for it exactly.
     """
     N: tl.constexpr = weights.shape[1]
-    weights *= _per_key(v.scale_ptr, index, N)
+    weights *= _per_key(v.scale_ptr, index, N, v.AHEAD)
     top = larger(positive_row_maximum(weights), least)
     p = round_to_int8(weights, (255.0 / top)[:, None], -128, convert.TO_INT)
     if v.TRANSPOSED:
@@ -135,7 +135,7 @@ def int8_forward(
                     if not scoring.exponent.SCALES:
                         scores *= row_scale[:, None]
                     if k.bias_ptr is not None:
-                        scores += _per_key(k.bias_ptr, stored, scores.shape[1])
+                        scores += _per_key(k.bias_ptr, stored, scores.shape[1], k.AHEAD)
                     scores = add_biases(scores, scoring, walk, task, tile, PHASE)
                     if v.scale_ptr is None:
                         values = load_block(

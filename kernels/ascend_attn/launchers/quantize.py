@@ -63,9 +63,8 @@ def buffer_records(
     lowering: Lowering, keys: Keys, pv: str, load: str = "whole"
 ) -> tuple[Int8Keys, Int8Values]:
     transposed = pv == "int8" and lowering.transposes_int8
-    return Int8Keys(padded_dim(keys.dim), load), Int8Values(
-        padded_dim(keys.dim_v), load, transposed
-    )
+    k = Int8Keys(padded_dim(keys.dim), load, lowering.loads_ahead)
+    return k, Int8Values(padded_dim(keys.dim_v), load, lowering.loads_ahead, transposed)
 
 
 def _key_weights(kv: Quantized, kept: Tensor, counted: Tensor | None) -> Tensor:

@@ -69,9 +69,10 @@ def scoring(
     lowering: Lowering, problem: Problem, x: Inputs, config: Config, by_keys: bool = False
 ) -> Scoring:
     """What defines the weights. A backward pass has to share it with the forward pass."""
+    mask = masks.mask_record(x.attn_mask, problem, config, by_keys)
     return Scoring(
         shaping(problem, x.alibi_slopes),
-        masks.mask_record(x.attn_mask, problem, config, by_keys),
+        mask._replace(AHEAD=lowering.loads_ahead),
         Edges("crossed" if config.bypass else "all"),
         Exponent(SCALES=scales_late(lowering, problem, x)),
     )

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ascend_attn.tiles.nvidia import load_described
 from ascend_attn.tiles.records import helper
-from ascend_attn.tiles.vendor import FOR_ASCEND, ascend
+from ascend_attn.tiles.vendor import ascend
 
 
 class Rows(NamedTuple):
@@ -139,13 +139,13 @@ def block_at(ptr: tl.tensor, index: tl.tensor, ROWS: tl.constexpr, COLS: tl.cons
 
 
 @helper
-def load_ahead(ptr: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """A [1, SIZE] tile that a key loop loads on each trip.
+def load_ahead(ptr: tl.tensor, SIZE: tl.constexpr, AHEAD: tl.constexpr) -> tl.tensor:
+    """A [1, SIZE] tile that a key loop loads on each trip. With AHEAD, it has two buffers.
 
     With only one buffer, Ascend's loads would all wait until the trip before has ended.
     """
     row = tl.load(ptr + tl.arange(0, SIZE))[None, :]
-    if FOR_ASCEND:
+    if AHEAD:
         ascend.compile_hint(row, "hivm.multi_buffer", 2)
     return row
 

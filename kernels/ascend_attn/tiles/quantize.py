@@ -29,6 +29,8 @@ class Int8Keys(NamedTuple):
 
     COLS: tl.constexpr
     LOAD: tl.constexpr
+    AHEAD: tl.constexpr
+    """For `load_ahead`, which reads the scales."""
     ptr: tl.tensor = None
     scale_ptr: tl.tensor = None
     mean_ptr: tl.tensor = None
@@ -41,6 +43,7 @@ class Int8Values(NamedTuple):
 
     COLS: tl.constexpr
     LOAD: tl.constexpr
+    AHEAD: tl.constexpr
     TRANSPOSED: tl.constexpr
     ptr: tl.tensor = None
     scale_ptr: tl.tensor = None

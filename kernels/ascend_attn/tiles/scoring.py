@@ -42,6 +42,8 @@ class Mask(NamedTuple):
     - "direct" is "columns" on NVIDIA, when the dot can start from the bias.
     - "dot" is a bool per column on Ascend, stored for `edges.bias_by_dot`.
     """
+    AHEAD: tl.constexpr = False
+    """For `load_ahead`."""
     ptr: tl.tensor = None
 
 
@@ -118,7 +120,7 @@ def _load_bias(
         bias = load_direct(mask.ptr + (head + tile.col), N)[None, :]
     elif mask.KIND == "columns":
         # `head` is a multiple of GRAIN. Saying so lets NVIDIA load values in pairs.
-        bias = load_ahead(mask.ptr + (head // GRAIN * GRAIN + tile.col), N)
+        bias = load_ahead(mask.ptr + (head // GRAIN * GRAIN + tile.col), N, mask.AHEAD)
     elif mask.KIND == "rows":
         bias = tl.load(mask.ptr + (head + task.row) + tl.arange(0, M))[:, None]
     elif mask.KIND == "dense":

@@ -83,9 +83,16 @@ class Values:
                 yield from self.calls(op, times, depth)
 
     def is_scalar_loop(self, loop: Op) -> bool:
+        """A loop that only reads scalars from global memory has no tile, so it is not one."""
+
+        def touches_a_tile(op: Op) -> bool:
+            if op.name == "memref.load":
+                return memref_type(op.operand_types[0]).space != "gm"
+            return op.name == "memref.store"
+
         def accesses(parent: Op) -> bool:
             inside = (op for region in parent.regions for op in region.ops if op.name != "scf.for")
-            return any(op.name in ("memref.load", "memref.store") or accesses(op) for op in inside)
+            return any(touches_a_tile(op) or accesses(op) for op in inside)
 
         has_calls = any(op.name == "func.call" for op in loop.walk())
         return accesses(loop) and ((self.trips(loop) or 0) >= _SCALAR_LOOP_TRIPS or not has_calls)

@@ -40,6 +40,8 @@ def dense_calls() -> Iterator[tuple[str, Call]]:
     flash, int8 = (functools.partial(op, *aligned) for op in (flash_attention, int8_attention))
     yield "exact", flash
     yield "exact, S=8191", functools.partial(flash_attention, *ragged)
+    keep = torch.ones(2, 1, 1, 8192, dtype=torch.bool)
+    yield "bool key mask", functools.partial(flash, keep)
     yield "causal", functools.partial(flash, causal=True)
     yield 'precision="fast"', functools.partial(flash, precision="fast")
     yield 'int8, pv="float"', functools.partial(int8, pv="float")
@@ -62,8 +64,13 @@ def milliseconds(launches: list[Timed]) -> float:
 def best_baseline(npu: TimedNpu) -> tuple[str, Call]:
     """The baseline kernel with the options that suit it best, chosen on five heads."""
     found = {}
-    for tile, cuts, depth in itertools.product(((128, 256), (128, 128)), (1, 2, 4), (2, 4)):
-        options = {"tile_mix_vector_loop": cuts, "set_workspace_multibuffer": depth}
+    choices = {
+        "tile_mix_vector_loop": (1, 2, 4),
+        "set_workspace_multibuffer": (2, 4),
+        "unit_flag": (False, True),
+    }
+    for tile, *chosen in itertools.product(((128, 256), (128, 128)), *choices.values()):
+        options = dict(zip(choices, chosen, strict=True))
         bind = functools.partial(baseline.attention, tile=tile, options=options)
         try:
             found[bind] = milliseconds(npu.time(bind(*tensors(1, 5, 4096))))

@@ -170,6 +170,16 @@ def test_causal_and_left_padded_by_finfo_min(dtype):
     )
 
 
+def test_one_lse_so_large_that_its_rounding_shows(backend):
+    """The gradient of V holds a row's weights, which sum to one but for two roundings to fp16."""
+    q, k, v = qkv(100, 150, heads=2, kv_heads=1)
+    q, k, v = q.round(), k.round(), v.detach().requires_grad_()  # The products are then exact.
+    q[..., 0], k[..., 0] = 0, 2000
+    q[0, 1, 70, 0] = 4000
+    flash_attention(q, k, v)[0, 1, 70, 0].backward()
+    assert float(v.grad.float().sum()) == pytest.approx(1, abs=2**-10)
+
+
 def test_sinks_of_rows_that_see_no_key_take_the_gradient_of_the_lse():
     options = {"causal": True, "align": "bottom_right", "through_lse": True}
     sinks = torch.tensor([0.5, -math.inf, 100.0], device=DEVICE)

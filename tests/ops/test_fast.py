@@ -15,7 +15,7 @@ from ascend_attn.config.shapes import Config
 from ascend_attn.devices.base import Device
 from ascend_attn.tools import reference
 from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, INT8_TOLERANCE
-from support.attention import DEVICE, assert_same_bits, check_flash, qkv, randn, with_config
+from support.attention import DEVICE, DTYPES, assert_same_bits, check_flash, qkv, randn, with_config
 from support.blocks import expanded, grid
 from support.strict import strict
 
@@ -28,6 +28,7 @@ fast_attention = functools.partial(flash_attention, precision="fast")
 class Launch(NamedTuple):
     shift: str
     loops: int
+    by_dot: bool
     redone: list[int] | None
     """The blocks of queries that a second launch had to compute."""
 
@@ -44,7 +45,8 @@ def launches(monkeypatch):
             launch(**pointers)
             done = pointers.get("done")
             redone = None if done is None else (done == 0).nonzero().flatten().tolist()
-            seen.append(Launch(values["scoring"].exponent.SHIFT, values["walk"].PHASES, redone))
+            scoring, loops = values["scoring"], values["walk"].PHASES
+            seen.append(Launch(scoring.exponent.SHIFT, loops, scoring.edges.WHEN == "dot", redone))
 
         return watched if kernel.__name__ in ("flash_forward", "int8_forward") else launch
 
@@ -335,13 +337,14 @@ def ascend():
 
 
 def in_loops(launches, op, function, *args, **options):
-    """The results with two loops, and with one."""
+    """The results with `bypass`, which has two loops or masks on the cube, and with one loop."""
     results = []
     for loops in (2, 1):
         launches.clear()
         with with_config(op, Config(32, 128 if op.startswith("flash") else 256, loops == 2)):
             results.append(function(*args, **options, return_lse=True))
-        assert {launch.loops for launch in launches} == {loops}
+        assert {launch.loops for launch in launches if not launch.by_dot} <= {loops}
+        assert launches and (loops == 2 or not any(launch.by_dot for launch in launches))
     return results
 
 
@@ -385,6 +388,27 @@ def test_two_loops_with_masks_and_biases(ascend, launches, options):
         tensors = on_cpu(qkv(40, 400, 16, dtype=torch.float32))
         check_flash(*tensors, **options(), window=(300, 20), align=330)
     assert [launch.loops for launch in launches] == [2]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("mask", [None, (1, 1), (2, 1), (2, 2), "float"], ids=str)
+def test_the_cube_masks_the_tail_and_a_bool_key_mask(ascend, launches, dtype, mask):
+    q, k, v = on_cpu(qkv(33, 300, 16, batch=2, heads=2, kv_heads=1, dtype=dtype))
+    if mask == "float":
+        mask = torch.randn(300)
+    elif mask:
+        mask = torch.randn(*mask, 1, 300) > 0
+        mask[-1, -1] &= len(mask) == 1  # With a mask for each sequence, the last head sees no key.
+    with with_config("flash_attention", Config(32, 128, bypass=True)):
+        check_flash(q, k, v, mask)
+    assert [(launch.loops, launch.by_dot) for launch in launches] == [(1, True)]
+
+
+@pytest.mark.parametrize("options", [{"scale": -0.3}, {"scale": 0.0}, {"softcap": 2.0}], ids=str)
+def test_the_cube_masks_nothing_where_its_infinity_would_be_lost(ascend, launches, options):
+    with with_config("flash_attention", Config(32, 128, bypass=True)):
+        check_flash(*on_cpu(qkv(33, 300, 16)), torch.randn(300) > 0, **options)
+    assert [(launch.loops, launch.by_dot) for launch in launches] == [(2, False)]
 
 
 @pytest.mark.parametrize("band", [{}, {"causal": True}, {"window": (200, 3)}], ids=str)

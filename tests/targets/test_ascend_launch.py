@@ -91,6 +91,18 @@ def test_a_configs_tiles_and_options_reach_the_compiler():
     assert wanted <= set(flags)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "wanted"), [({}, True), ({"dim": 72}, False), ({"len_k": 20}, False)], ids=str
+)
+def test_the_unit_flag_is_only_for_whole_fractals(sizes, wanted):
+    config = Config(64, 32, options=(("unit_flag", True),))
+    with StandInNpu(B3).active(flash_table(config)) as npu:
+        flash_attention(*inputs(**sizes))
+    [launch] = npu.launches
+    _, flags = command_line(launch.source, lower(launch.source))
+    assert any("unit-flag-sync=True" in flag for flag in flags) == wanted
+
+
 ON_AN_NPU = """
 import types, torch, ascend_attn
 from ascend_attn import devices

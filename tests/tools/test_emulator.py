@@ -25,6 +25,7 @@ from ascend_attn.tools.emulator.device import run_time_arguments
 from ascend_attn.tools.emulator.elements import Rounding, convert, decode, encode
 from ascend_attn.tools.emulator.launch import Kernel
 from ascend_attn.tools.emulator.memory import Buffer, Memory, allocated
+from ascend_attn.tools.emulator.sync import FIX, M, Pipes, UnitFlags
 from ascend_attn.tools.isolation import Outcome, Refusal
 from ascend_attn.tools.toolchain import mlir
 from ascend_attn.tools.toolchain.install import ToolchainError, find_compiler
@@ -40,6 +41,7 @@ from support.process import ROOT, python
 
 pytestmark = pytest.mark.ascend
 CPU = torch.device("cpu")
+UNIT_FLAG = (("unit_flag", True),)
 
 
 @kernel
@@ -169,6 +171,43 @@ VECTOR_WAITS = r"sync_block_wait.*tcore_type<VECTOR>.*tpipe = #hivm.pipe<PIPE_FI
 def test_a_fault_between_cores_names_the_kernel_and_the_instruction(flash, edit, kind, pattern):
     with raises(kind, rf"^flash_forward, \S+{LINE}.*KIND{pattern}"):
         run_edited(flash, edit)
+
+
+@pytest.fixture(scope="module")
+def unit_flagged():
+    npu, call = Recording("1.2.0"), Attention("flash_attention", "fp16", Size(1, 1, 1, 30, 600, 32))
+    with npu.active(), with_config("flash_attention", Config(32, 64, options=UNIT_FLAG)):
+        assert call.error(CPU) <= 1
+    return npu
+
+
+@pytest.mark.parametrize(
+    ("edit", "pattern"),
+    [
+        (without("call.*@mma_tile", 0), r"fixpipe\w+.*KIND.* that no product fills"),
+        (without("call.*@fixpipe", 0), r"mma_tile\w+.*KIND.* that no fixpipe empties"),
+    ],
+    ids=["no_product", "no_fixpipe"],
+)
+def test_a_unit_flag_that_is_never_turned_is_a_deadlock(unit_flagged, edit, pattern):
+    with raises("deadlock", pattern):
+        run_edited(unit_flagged, edit)
+
+
+def test_a_unit_flag_that_stays_set_is_caught():
+    flags = UnitFlags(Pipes(0))
+    flags.turn(M, {0, 1024})
+    flags.turn(FIX, {0})
+    with raises("flag", "KIND1 unit flags are still set"):
+        flags.finish()
+
+
+def test_the_unit_flag_on_part_of_a_fractal_is_not_guessed(monkeypatch):
+    monkeypatch.setattr(Lowering, "unaligned", lambda _, options: options)
+    call = Attention("flash_attention", "fp16", Size(1, 1, 1, 30, 600, 40))
+    config = Config(32, 64, options=UNIT_FLAG)
+    with raises("unknown", "whole fractals"), Recording().active(), with_config(call.op, config):
+        call.error(CPU)
 
 
 @pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.slow)])

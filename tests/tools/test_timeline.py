@@ -10,7 +10,7 @@ from ascend_attn import testing
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
 from ascend_attn.config.store import Entry
-from ascend_attn.tools.emulator.sync import MTE2, V
+from ascend_attn.tools.emulator.sync import FIX, MTE2, M, V
 from ascend_attn.tools.timeline.core import TimedCore
 from ascend_attn.tools.timeline.device import TimedNpu
 from ascend_attn.tools.timeline.rates import Rates
@@ -41,6 +41,13 @@ def test_a_flag_reaches_the_other_core_after_the_work_and_the_hand_over():
     cube.signal(MTE2, 3)
     assert vector.take(3)
     assert vector.run(V, 5) == 135
+
+
+@pytest.mark.parametrize(("cycles", "end"), [(10, 30), (50, 50)])
+def test_behind_a_unit_flag_a_pipe_overlaps_the_other_but_never_ends_first(cycles, end):
+    cube = core()
+    cube.run(M, 30)
+    assert cube.run_behind(FIX, cycles, cube.latest(M)) == end
 
 
 def flash(length=2048, heads=20, **options):

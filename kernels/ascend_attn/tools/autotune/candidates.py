@@ -17,7 +17,7 @@ _ASCEND_OPTIONS: tuple[tuple[tuple[str, int | bool], ...], ...] = (
     (("limit_auto_multi_buffer_only_for_local_buffer", False),),
     (("multibuffer", False),),
 )
-_TWO_LOOPS = (
+_FORWARD = (
     "flash_attention",
     "flash_attention_sparse",
     "int8_attention",
@@ -54,13 +54,16 @@ def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[C
 
 
 def ascend_options(op: str, config: Config, has_dot: bool, modelled: bool) -> list[Config]:
-    """`config` with other options. The model can only see those that change what fits."""
+    """`config` with other options. The model sees only some of them."""
     if modelled:
         choices = _ASCEND_OPTIONS[:3] if has_dot else ()
     else:
         choices = _ASCEND_OPTIONS if has_dot else _ASCEND_OPTIONS[-1:]
     found = [replace(config, options=options) for options in choices]
-    return [replace(config, bypass=True), *found] if op in _TWO_LOOPS else found
+    if op not in _FORWARD:
+        return found
+    flagged = replace(config, options=(("unit_flag", True),))
+    return [replace(config, bypass=True), replace(flagged, bypass=True), flagged, *found]
 
 
 def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Config]:

@@ -271,6 +271,7 @@ class AttentionSuite(Suite):
         if self.tunable is FLASH:
             yield case(130, 300, "causal", "softcap", "alibi", "sinks")
             yield case(130, 1100, "fast", "junk", "hot_queries")
+            yield case(130, 2100, "key_mask", "junk", dtype="fp16")
             yield case(130, 2100, "fast", "causal", "bottom_right", "sinks", dtype="fp16", dim=64)
             # These have so few queries that they run on the paged kernel.
             yield case(1, 2100, "key_mask", "junk")

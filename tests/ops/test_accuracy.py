@@ -217,6 +217,9 @@ def tied_gradient(call, dtype, score, tokens=100):
     """dV of identical tokens, whose scores are all near `score`. The answer is 1."""
     token = randn(32)
     token *= math.sqrt(score * math.sqrt(32)) / token.norm()
+    # Some CPUs sum equal rows of one product in different orders. An exact sum keeps the ties.
+    step = 2.0 ** math.ceil(math.log2(token.abs().max() / 256))
+    token = (token / step).round() * step
     q, k = (token.to(dtype).expand(1, 1, tokens, 32).clone() for _ in "qk")
     v = randn(1, 1, tokens, 32, dtype=dtype).requires_grad_()
     EXACT[call](q, k, v).sum().backward()

@@ -160,7 +160,8 @@ def biased_dots(cube):
 
 
 def carried_scalars(cube):
-    loops = [op for op in cube.walk() if op.name == "scf.for"]
+    """Only a loop with a dot is pipelined."""
+    loops = [op for op in cube.walk() if op.name == "scf.for" and calls(op, "mma_tile")]
     return [kind for op in loops for kind in op.result_types if not kind.startswith("memref")]
 
 

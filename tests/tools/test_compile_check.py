@@ -121,7 +121,8 @@ def test_flash_at_head_size_128_meets_its_target(features, len_k, most):
     checked = compiled_flash(None, features, len_k)
     assert checked.faults(Floor(True, True, True, block_m=128, block_n=256)) == []
     assert checked.vector_ops_per_score <= most
-    assert checked.report.listing.per_trip.cube_flops == {"half": 4 * 128 * 256 * 128}
+    depth = 2 * 128 + (0 if "causal" in features else 16)  # The third dot masks the tail.
+    assert checked.report.listing.per_trip.cube_flops == {"half": 2 * 128 * 256 * depth}
 
 
 @pytest.mark.parametrize("len_k", [77, 333])

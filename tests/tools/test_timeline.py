@@ -59,7 +59,7 @@ def flash(length=2048, heads=20, **options):
 def test_the_cube_works_as_long_as_a_count_by_hand_says():
     (timed,) = TimedNpu(B3, find_compiler(None)).time(flash())
     peak = 2 * 16**3 * B3.clock_hz * B3.cube_cores
-    by_hand = 4 * 128 * 20 * 2048**2 / peak
+    by_hand = 2 * (128 + 128 + 16) * 20 * 2048**2 / peak  # The third dot masks the tail.
     assert timed.busy()["cube M"] * timed.seconds == pytest.approx(by_hand, rel=0.03)
     assert max(timed.busy().values()) < 1 < sum(timed.busy().values())
 

@@ -120,17 +120,17 @@ def test_tuning_for_a_named_model_saves_a_modelled_winner(tmp_path, capsys, monk
     ).save_pretrained(tmp_path)
     output = tmp_path / "configs.json"
     flags = (
-        f"--tokens 4096 --mask causal --target Ascend910B3 --jobs 1 --also fp16 --output {output}"
+        f"--tokens 8192 --mask causal --target Ascend910B3 --jobs 1 --also fp16 --output {output}"
     )
     assert cli.main(["tune", "--model", str(tmp_path), *flags.split()]) == 0
     [entry] = store.read(output)
     assert (entry.device, entry.source, entry.config) == (
         "Ascend910B3",
         "modelled",
-        Config(128, 256, bypass=True),
+        Config(128, 256, bypass=True, options=(("unit_flag", True),)),
     )
     assert entry.selectors["dtype"] == ("fp16", "bf16")
-    assert "H4/2 S4096x4096 D128" in entry.note
+    assert "H4/2 S8192x8192 D128" in entry.note
     progress = capsys.readouterr().err
     assert "model 1/" in progress
     assert progress.count("emulate 1/1") == 2  # Only the winner, in each dtype.

@@ -92,13 +92,16 @@ def test_a_configs_tiles_and_options_reach_the_compiler():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "wanted"), [({}, True), ({"dim": 72}, False), ({"len_k": 20}, False)], ids=str
+    ("sizes", "wanted"),
+    [({}, True), ({"dim": 72}, False), ({"len_k": 20}, False), ({"len_q": 1}, False)],
+    ids=["aligned", "head_size", "staged", "decode"],
 )
 def test_the_unit_flag_is_only_for_whole_fractals(sizes, wanted):
     config = Config(64, 32, options=(("unit_flag", True),))
-    with StandInNpu(B3).active(flash_table(config)) as npu:
+    entry = Entry("ascend", {"op": ("flash_attention", "paged_attention")}, config)
+    with StandInNpu(B3).active(lookup.Table([entry])) as npu:
         flash_attention(*inputs(**sizes))
-    [launch] = npu.launches
+    launch = npu.launches[0]
     _, flags = command_line(launch.source, lower(launch.source))
     assert any("unit-flag-sync=True" in flag for flag in flags) == wanted
 

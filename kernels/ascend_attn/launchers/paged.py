@@ -150,7 +150,7 @@ class Paged:
     def _pieces(self, config: Config) -> tuple[int, int, dict[str, Any]]:
         """The keys of a tile and of each of its pieces, and the compile options for them."""
         lowering, page = self._device.lowering, self._cache.paging.PAGE
-        options, terms = dict(config.options), 1 + self._requests.cache.is_int8
+        options, terms = lowering.unaligned(dict(config.options)), 1 + self._requests.cache.is_int8
         options = lowering.with_rows(options, config.block_m)
         piece = math.gcd(page or 0, config.block_n)
         if lowering.on_cube:

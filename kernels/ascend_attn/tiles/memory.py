@@ -62,8 +62,11 @@ def load_rows(
     if x.LOAD == "staged":
         # Huawei's compiler shrinks a dot to the valid rows of a masked operand, yet copies out the
         # whole result, so the rest is stale. A vector operation hides the mask from the compiler.
-        # The condition is always true, but the compiler cannot know that.
-        tile = tl.where(length > 0, tile, tl.zeros_like(tile))
+        # It changes no value, but the compiler cannot know that.
+        if tile.dtype == tl.float32:  # Compiler 1.1.0 fails on the select in fp32.
+            tile *= tl.minimum(length, 1).to(tl.float32)
+        else:
+            tile = tl.where(length > 0, tile, tl.zeros_like(tile))
     return tile
 
 

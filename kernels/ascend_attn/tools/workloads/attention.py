@@ -266,6 +266,7 @@ class AttentionSuite(Suite):
         for mask in ("key_mask", "query_mask", "bool_mask", "float_mask"):
             yield case(130, 441, mask)
         yield case(70, 300, "narrow_v", dtype="fp32")
+        yield case(20, 10, "junk", dtype="fp32")
         for dim in (40, 59, 160, self.tunable.head_dims[-1]):
             yield case(70, 270, "causal", dim=dim)
         if self.tunable is FLASH:

@@ -30,6 +30,20 @@ def _fma(x, y, z):
 class StrictInterpreter(InterpreterDevice):
     """Every access stays inside one argument, and not even a masked address is below it."""
 
+    def load(self, kernel, unit, args, options):
+        """A device keeps the kernel of the first call, so later calls must be of the same kind."""
+
+        def kinds(given):
+            return [getattr(arg, "dtype", arg is None) for arg in given]
+
+        run, first = super().load(kernel, unit, args, options), kinds(args)
+
+        def checked(*given):
+            assert kinds(given) == first, f"{kernel.__name__} was compiled for other arguments"
+            run(*given)
+
+        return checked
+
     def interpret(self, kernel, programs, *args):
         spans = [_span(arg) for arg in args if isinstance(arg, torch.Tensor) and arg.numel()]
         builder = interpreter.interpreter_builder

@@ -94,7 +94,8 @@ class Device(ABC):
     def bind(self, kernel: Any, unit: Unit, options: Mapping[str, Any], **values: Any) -> Run:
         """Fix a kernel's records and scalars. The result takes its pointers by name.
 
-        A pointer that is not given is `None`. A scalar can be given again, to replace its value.
+        A pointer that is not given is `None`. Every call must give the same pointers as the first.
+        A scalar can be given again, to replace its value.
         One dict, `by_name`, can stand for all the keywords, and is faster than many.
         """
         plain = spelled_out(**values)

@@ -54,11 +54,11 @@ class _Backward:
         self._queries = Streams(device.lowering, problem.layout, x.q, x.d_out)
         # Where one key has most of the weight, `dp - delta` cancels only if one dot gives both.
         # That shows in fp32, so there a second launch uses the delta that the first one summed.
-        self._two_rounds = x.q.dtype == torch.float32
+        two_rounds = x.q.dtype == torch.float32
         # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
         float_mask = x.attn_mask is not None and x.attn_mask.is_floating_point()
         per_head_terms = x.sinks is not None or x.alibi_slopes is not None
-        self._refine = self._two_rounds or float_mask or per_head_terms
+        self._refine = two_rounds or float_mask or per_head_terms
         self._flags_coarse = records.scales_late(device.lowering, problem, x) and not self._refine
         heavy = x.alibi_slopes is not None or x.seed is not None
         is_dense = masks.mask_kind(problem, x.attn_mask, heavy) in ("bias", "dense")
@@ -76,7 +76,8 @@ class _Backward:
                 Tuned(device, shape(tunable, n.typical), functools.partial(bind, n)) for n in every
             ]
 
-        self._for_q = tuned(BACKWARD_Q, self._bind_q)
+        # The second round takes one more pointer, which makes it another kernel.
+        self._rounds = [tuned(BACKWARD_Q, self._bind_q) for _ in range(1 + two_rounds)]
         self._for_kv = tuned(BACKWARD_KV, self._bind_kv)
         if problem.options.mask_gradient:  # Like dQ on short sequences, it stages every load.
             self._for_mask = Tuned(device, shape(BACKWARD_Q, 0, dense=True), self._bind_mask)
@@ -190,9 +191,9 @@ class _Backward:
         if x.sinks is not None:  # Such a token's LSE is its sink.
             d_sinks = torch.zeros_like(x.lse) if x.d_lse is None else x.d_lse.clone()
 
-        for is_second in range(1 + self._two_rounds):
+        for is_second, launches in enumerate(self._rounds):
             refined = stats.clone() if is_second else None
-            for launch in self._for_q:
+            for launch in launches:
                 launch(x, dq=grads.q, d_sinks=d_sinks, coarse=coarse, stats=stats, refined=refined)
         for launch in self._for_kv:
             launch(x, dk=grads.k, dv=grads.v, coarse=coarse, stats=stats)

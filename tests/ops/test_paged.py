@@ -228,15 +228,15 @@ def test_views_give_the_contiguous_result(int8):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
 def test_a_page_whose_offset_passes_int32(backend, dtype):
     memory = torch.empty(2**31 + 2**16, dtype=dtype, device=DEVICE)  # Nearly all is never touched.
-    far = memory.as_strided((3, 64, 1, 64), (2**30, 64, 64, 1))
+    far = memory.as_strided((2, 3, 64, 1, 64), (2**12, 2**30, 64, 64, 1))
     near = torch.zeros_like(far, memory_format=torch.contiguous_format)
     scale = torch.full((1, 64), 1 / 32, device=DEVICE) if dtype == torch.int8 else None
     scales = {"k_scale": scale, "v_scale": scale}
     q, k = randn(1, 1, 4, 64, dtype=torch.float16), randn(9, 1, 64, dtype=torch.float16)
     outs = []
-    for cache in (far, near):
-        append_kv(k, k, cache, cache, indices(range(128, 137)), **scales)
-        outs.append(paged_attention(q, cache, cache, indices([9]), indices([[2]]), **scales))
+    for caches in (far, near):
+        append_kv(k, k, *caches, indices(range(128, 137)), **scales)
+        outs.append(paged_attention(q, *caches, indices([9]), indices([[2]]), **scales))
     assert outs[1].any()
     assert_same_bits(*outs)
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from ascend_attn import BlockMask, devices, flash_attention, flash_attention_var
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
 from ascend_attn.devices.base import Device
+from ascend_attn.launchers.flash import _Flash
 from ascend_attn.tools import reference
 from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, INT8_TOLERANCE
 from support.attention import DEVICE, DTYPES, assert_same_bits, check_flash, qkv, randn, with_config
@@ -337,14 +339,14 @@ def ascend():
 
 
 def in_loops(launches, op, function, *args, **options):
-    """The results with `bypass`, which has two loops or masks on the cube, and with one loop."""
+    """The results with two loops, and with one. Masking on the cube would leave only one."""
     results = []
     for loops in (2, 1):
         launches.clear()
-        with with_config(op, Config(32, 128 if op.startswith("flash") else 256, loops == 2)):
+        config = Config(32, 128 if op.startswith("flash") else 256, loops == 2)
+        with with_config(op, config), mock.patch.object(_Flash, "_masks_by_dot", lambda *_: False):
             results.append(function(*args, **options, return_lse=True))
-        assert {launch.loops for launch in launches if not launch.by_dot} <= {loops}
-        assert launches and (loops == 2 or not any(launch.by_dot for launch in launches))
+        assert {launch.loops for launch in launches} == {loops}
     return results
 
 
@@ -402,6 +404,16 @@ def test_the_cube_masks_the_tail_and_a_bool_key_mask(ascend, launches, dtype, ma
     with with_config("flash_attention", Config(32, 128, bypass=True)):
         check_flash(q, k, v, mask)
     assert [(launch.loops, launch.by_dot) for launch in launches] == [(1, True)]
+
+
+@pytest.mark.parametrize("keys", [128, 129, 256, 321, 447])
+def test_the_cubes_tail_mask_equals_the_tables(ascend, launches, keys):
+    tensors, results = on_cpu(qkv(33, keys, 16, dtype=torch.float32)), []
+    for bypass in (True, False):
+        with with_config("flash_attention", Config(32, 128, bypass)):
+            results.append(flash_attention(*tensors, return_lse=True))
+    assert [launch.by_dot for launch in launches] == [True, False]
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("options", [{"scale": -0.3}, {"scale": 0.0}, {"softcap": 2.0}], ids=str)

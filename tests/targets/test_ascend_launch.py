@@ -101,7 +101,7 @@ def test_the_unit_flag_is_only_for_whole_fractals(sizes, wanted):
     entry = Entry("ascend", {"op": ("flash_attention", "paged_attention")}, config)
     with StandInNpu(B3).active(lookup.Table([entry])) as npu:
         flash_attention(*inputs(**sizes))
-    launch = npu.launches[0]
+    [launch] = npu.launches
     _, flags = command_line(launch.source, lower(launch.source))
     assert any("unit-flag-sync=True" in flag for flag in flags) == wanted
 

@@ -7,14 +7,12 @@ import argparse
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import baseline
 import torch
 
 from ascend_attn import BlockMask, flash_attention, int8_attention
-from ascend_attn.config import lookup
 from ascend_attn.devices import CompileError
 from ascend_attn.tools.cli.common import add_compiler, table
 from ascend_attn.tools.emulator.sync import PIPES
@@ -41,7 +39,6 @@ def dense_calls() -> Iterator[tuple[str, Call]]:
     aligned, ragged = tensors(2, 16, 8192), tensors(2, 16, 8191)
     flash, int8 = (functools.partial(op, *aligned) for op in (flash_attention, int8_attention))
     yield "exact", flash
-    yield "exact, no unit_flag", without_unit_flag(flash)
     yield "exact, S=8191", functools.partial(flash_attention, *ragged)
     keep = torch.ones(2, 1, 1, 8192, dtype=torch.bool)
     yield "bool key mask", functools.partial(flash, keep)
@@ -49,20 +46,6 @@ def dense_calls() -> Iterator[tuple[str, Call]]:
     yield 'precision="fast"', functools.partial(flash, precision="fast")
     yield 'int8, pv="float"', functools.partial(int8, pv="float")
     yield "int8", int8
-
-
-def without_unit_flag(call: Call) -> Call:
-    """The calibration does not cover that option, so this shows what depends on it."""
-    entries = []
-    for entry in lookup.shipped().entries:
-        options = tuple(pair for pair in entry.config.options if pair[0] != "unit_flag")
-        entries.append(replace(entry, config=replace(entry.config, options=options)))
-
-    def plain() -> object:
-        with lookup.using(lookup.Table(entries)):
-            return call()
-
-    return plain
 
 
 def sparse_calls() -> Iterator[tuple[str, Call]]:

@@ -26,7 +26,7 @@ def _part(target: str) -> Part:
 
 @contextlib.contextmanager
 def emulate(
-    target: str = DEFAULT_PART, compiler: str | os.PathLike[str] | None = None
+    target: str = DEFAULT_PART, compiler: str | os.PathLike[str] | None = None, fresh: bool = False
 ) -> Iterator[None]:
     """Inside this context, CPU tensors go through Huawei's compiler and run on the emulator.
 
@@ -34,12 +34,15 @@ def emulate(
         target: The part to compile for, such as "Ascend910B3".
         compiler: `None` for the installed compiler, a release such as "1.1.0", or the path of a
             `bishengir-compile`.
+        fresh: Compile each kernel again, and not from the cache. The compiler is not
+            deterministic, so each such context can show other addresses and barriers.
 
     A call raises `EmulationError` if the compiled kernel stores undefined values, reaches outside
     a tensor, has a race or a deadlock, or holds an instruction that the emulator does not know.
     The context applies to the calling thread.
     """
-    with devices.using(_emulated(_part(target), find_compiler(compiler))):
+    part, found = _part(target), find_compiler(compiler)
+    with devices.using(EmulatedNpu(part, found, fresh=True) if fresh else _emulated(part, found)):
         yield
 
 

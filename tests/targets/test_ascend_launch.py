@@ -22,6 +22,7 @@ from ascend_attn.launchers import masks
 from ascend_attn.launchers.plan import ConfigWarning
 from ascend_attn.tools import workloads
 from ascend_attn.tools.toolchain import check
+from ascend_attn.tools.toolchain import compiler as toolchain
 from ascend_attn.tools.toolchain.compiler import command_line, compile_source, lower
 from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.toolchain.parts import PARTS
@@ -89,6 +90,30 @@ def test_a_configs_tiles_and_options_reach_the_compiler():
         "--enable-auto-multi-buffer=False",
     }
     assert wanted <= set(flags)
+
+
+@pytest.mark.parametrize(
+    ("release", "selects", "blockifies"),
+    [("1.0", False, False), ("1.1", True, False), ("1.2", True, True)],
+)
+def test_each_compiler_gets_the_options_of_its_triton_ascend(release, selects, blockifies):
+    with StandInNpu(B3, compiler=release).active(flash_table(Config(16, 16))) as npu:
+        flash_attention(*inputs())
+    [launch] = npu.launches
+    assert launch.source.options["enable_select_analysis"] == selects
+    _, flags = command_line(launch.source, lower(launch.source))
+    assert ("--enable-auto-blockify-loop" in flags) == blockifies
+
+
+def test_a_fresh_compilation_passes_the_cache_and_leaves_it_alone(monkeypatch, tmp_path):
+    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
+    runs = itertools.count()
+    monkeypatch.setattr(toolchain, "_compile", lambda *_: toolchain.Report(None, str(next(runs))))
+    with StandInNpu(B3).active(flash_table(Config(16, 16))) as npu:
+        flash_attention(*inputs())
+    source, compiler = npu.launches[0].source, find_compiler()
+    modules = [compile_source(source, compiler, x).module for x in (False, True, True, False)]
+    assert modules == ["0", "1", "2", "0"]
 
 
 @pytest.mark.parametrize(

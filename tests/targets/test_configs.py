@@ -51,7 +51,7 @@ def test_the_users_file_then_the_shipped_one_then_a_safe_default(user_file):
     store.save(user_file, store.read(VERSION_1)[0])
     table = lookup.installed()
     assert table.lookup(B3, CAUSAL) == TUNED
-    assert table.lookup(B1, CAUSAL) == Config(128, 256, bypass=True, options=(("unit_flag", True),))
+    assert table.lookup(B1, CAUSAL) == lookup.shipped().lookup(B1, CAUSAL) != TUNED
     for change in ({"dtype": "fp16"}, {"head_dim": 64}, {"mask": "key"}, {"length": "medium"}):
         other = CAUSAL._replace(**change)
         assert table.lookup(B3, other) == lookup.shipped().lookup(B3, other) != TUNED

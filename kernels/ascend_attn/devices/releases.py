@@ -19,14 +19,18 @@ class Release:
     """Of `bishengir-compile`, which PyPI has as `ascendnpu-ir`."""
     cann: str
     triton_ascend: str
+    analyses_selects: bool = False
+    """That Triton-Ascend's default for `enable_select_analysis`."""
+    blockifies: bool = False
+    """Whether it passes `--enable-auto-blockify-loop`."""
 
 
 RELEASES = {
     release.compiler: release
     for release in (
         Release("1.0", "8.5", "3.2.0"),
-        Release("1.1", "9.0", "3.2.1"),
-        Release("1.2", "9.1", "3.2.2"),
+        Release("1.1", "9.0", "3.2.1", analyses_selects=True),
+        Release("1.2", "9.1", "3.2.2", analyses_selects=True, blockifies=True),
     )
 }
 """By compiler release, oldest first."""

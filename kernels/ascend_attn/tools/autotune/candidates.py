@@ -54,7 +54,10 @@ def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[C
 
 
 def ascend_options(op: str, config: Config, has_dot: bool, modelled: bool) -> list[Config]:
-    """`config` with other options. The model sees only some of them."""
+    """`config` with other options. The model sees only some of them.
+
+    `unit_flag` is not among them: it has hung a 910B, and may do so only at some lengths.
+    """
     if modelled:
         choices = _ASCEND_OPTIONS[:3] if has_dot else ()
     else:
@@ -62,8 +65,7 @@ def ascend_options(op: str, config: Config, has_dot: bool, modelled: bool) -> li
     found = [replace(config, options=options) for options in choices]
     if op not in _FORWARD:
         return found
-    flagged = replace(config, options=(("unit_flag", True),))
-    return [replace(config, bypass=True), replace(flagged, bypass=True), flagged, *found]
+    return [replace(config, bypass=True), *found]
 
 
 def cuda_configs(shape: ShapeClass, has_dot: bool, descriptors: bool) -> list[Config]:

@@ -30,15 +30,15 @@ def _loaded(name: str, module: str) -> Kernel:
 
 
 class EmulatedNpu(StandInNpu):
-    """Runs each launch on the CPU tensors that it is given."""
+    """Runs each launch on the CPU tensors that it is given. `fresh` is `compile_source`'s."""
 
-    def __init__(self, part: Part, compiler: Compiler) -> None:
+    def __init__(self, part: Part, compiler: Compiler, fresh: bool = False) -> None:
         super().__init__(part, compiler=compiler.release)
-        self.compiler = compiler
+        self.compiler, self._fresh = compiler, fresh
         self._modules: dict[int, str] = {}
 
     def on_compile(self, source: Source) -> None:
-        report = compile_source(source, self.compiler)
+        report = compile_source(source, self.compiler, self._fresh)
         if report.module is None:
             raise CompileError(report.error)
         self._modules[id(source)] = report.module

@@ -107,6 +107,7 @@ def command_line(source: Source, linalg: str) -> tuple[str, list[str]]:
         "_get_npucompiler_path": lambda: "bishengir-compile",
         "_check_bishengir_api_change": lambda: True,
         "_check_bishengir_is_regbased": lambda: False,
+        "_is_auto_map_parallel_blocks_enabled": lambda: source.release.blockifies,
     }
     try:
         types.FunctionType(stage.__code__, stage.__globals__ | replaced)(
@@ -181,7 +182,7 @@ def source_key(source: Source) -> str:
         ast.name,
     )
     call = ast.signature, sorted(ast.constants.items()), ast.attrs.to_dict()
-    return _digest(code, call, source.target, sorted(source.options.items()))
+    return _digest(code, call, source.target, source.release, sorted(source.options.items()))
 
 
 def _compiler_input(source: Source) -> tuple[str, list[str]]:
@@ -191,8 +192,12 @@ def _compiler_input(source: Source) -> tuple[str, list[str]]:
     return saved[0], saved[1]
 
 
-def compile_source(source: Source, compiler: Compiler) -> Report:
-    """Compile a kernel, or recall the result of doing so."""
+def compile_source(source: Source, compiler: Compiler, fresh: bool = False) -> Report:
+    """Compile a kernel, or recall the result of doing so.
+
+    The compiler is not deterministic: addresses and barriers differ from run to run. With `fresh`,
+    it runs again, and the cache keeps the result that it has.
+    """
     try:
         linalg, flags = _compiler_input(source)
     except subprocess.CalledProcessError as error:
@@ -204,7 +209,7 @@ def compile_source(source: Source, compiler: Compiler) -> Report:
         return Report(f"the front end failed: {str(cause)[-300:]}")
     binary = compiler_version(compiler.path), compiler.path.stat().st_size
     name = f"compile/{_digest(linalg, flags, binary, _HIVMC, _GENERIC_FORM)}"
-    if (saved := disk_cache.read(name)) is not None:
+    if (saved := disk_cache.read(name)) is not None and not fresh:
         return Report(*saved)
     for _ in range(_TRIES):
         try:
@@ -212,6 +217,7 @@ def compile_source(source: Source, compiler: Compiler) -> Report:
         except subprocess.TimeoutExpired:
             return Report(f"bishengir-compile did not finish in {_TIMEOUT_S} s")
         if "status -" not in (report.error or ""):
-            disk_cache.write(name, dataclasses.astuple(report))
+            if saved is None:
+                disk_cache.write(name, dataclasses.astuple(report))
             break
     return report

@@ -2,7 +2,7 @@
 
 `AscendDevice` and Triton's own argument binding and specialisation run unchanged. Only the driver
 and the compile step are replaced, so what is recorded is what an NPU host would compile and launch.
-Written against Triton-Ascend 3.2.0.
+It runs on Triton-Ascend 3.2.0, with the defaults of the release that goes with the compiler.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config, ShapeClass
 from ascend_attn.devices import Run, Unit
 from ascend_attn.devices.ascend import ND, AscendDevice
-from ascend_attn.devices.releases import NEWEST
+from ascend_attn.devices.releases import NEWEST, RELEASES, Release
 from ascend_attn.tools.toolchain.parts import Part
 
 _LOCK = threading.RLock()
@@ -35,6 +35,8 @@ class Source:
     ast: Any
     target: GPUTarget
     options: Mapping[str, Any]
+    release: Release
+    """Whose Triton-Ascend is imitated."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,7 @@ class StandInNpu(AscendDevice):
         self._kernels: dict[Any, Any] = {}
         self._chosen: tuple[ShapeClass | None, Config | None] = None, None
         super().__init__(index, self.driver, compiler)
+        self.release = RELEASES[compiler]
 
     def storage_format(self, tensor: torch.Tensor) -> int:
         return ND
@@ -166,10 +169,11 @@ class StandInNpu(AscendDevice):
             copy.create_binder(triton.compiler.make_backend(self.driver.get_current_target()))
             copy.compile = self._compile
             self._kernels[kernel.fn] = copy
+        options = {"enable_select_analysis": self.release.analyses_selects, **options}
         return super().load(self._kernels[kernel.fn], unit, args, options)
 
     def _compile(self, ast: Any, target: GPUTarget, options: Mapping[str, Any]) -> _Compiled:
-        source = Source(ast, target, options)
+        source = Source(ast, target, options, self.release)
         self.on_compile(source)
         return _Compiled(source, self._launched)
 

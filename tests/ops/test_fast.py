@@ -14,7 +14,8 @@ from ascend_attn import BlockMask, devices, flash_attention, flash_attention_var
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
 from ascend_attn.devices.base import Device
-from ascend_attn.launchers.flash import _Flash
+from ascend_attn.launchers import flash
+from ascend_attn.launchers.loop import choose_loop
 from ascend_attn.tools import reference
 from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, INT8_TOLERANCE
 from support.attention import DEVICE, DTYPES, assert_same_bits, check_flash, qkv, randn, with_config
@@ -338,13 +339,17 @@ def ascend():
         yield
 
 
+def as_if_bounded(lowering, call, config):
+    return choose_loop(lowering, call._replace(problem=call.problem._replace(right=0)), config)
+
+
 def in_loops(launches, op, function, *args, **options):
     """The results with two loops, and with one. Masking on the cube would leave only one."""
     results = []
     for loops in (2, 1):
         launches.clear()
         config = Config(32, 128 if op.startswith("flash") else 256, loops == 2)
-        with with_config(op, config), mock.patch.object(_Flash, "_masks_by_dot", lambda *_: False):
+        with with_config(op, config), mock.patch.object(flash, "choose_loop", as_if_bounded):
             results.append(function(*args, **options, return_lse=True))
         assert {launch.loops for launch in launches} == {loops}
     return results

@@ -14,8 +14,9 @@ from ascend_attn.devices import Device
 from ascend_attn.kernels.backward import flash_backward_kv, flash_backward_q
 from ascend_attn.kernels.mask_gradient import Sums, flash_backward_mask
 from ascend_attn.launchers import masks, records
-from ascend_attn.launchers.blocks import block_pointers, within_blocks
+from ascend_attn.launchers.blocks import block_pointers
 from ascend_attn.launchers.inputs import Run, pad_tokens, shapes_of, with_rows_dense, with_seen_keys
+from ascend_attn.launchers.loop import Call, Loop, choose_loop, scales_late
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.sequences import Pass, bind_tables, passes
 from ascend_attn.launchers.streams import Streams
@@ -59,7 +60,8 @@ class _Backward:
         float_mask = x.attn_mask is not None and x.attn_mask.is_floating_point()
         per_head_terms = x.sinks is not None or x.alibi_slopes is not None
         self._refine = two_rounds or float_mask or per_head_terms
-        self._flags_coarse = records.scales_late(device.lowering, problem, x) and not self._refine
+        self._call = Call.of("backward_q", problem, x, Pass(0, 0, 0))
+        self._flags_coarse = scales_late(device.lowering, self._call) and not self._refine
         heavy = x.alibi_slopes is not None or x.seed is not None
         is_dense = masks.mask_kind(problem, x.attn_mask, heavy) in ("bias", "dense")
 
@@ -83,29 +85,28 @@ class _Backward:
             self._for_mask = Tuned(device, shape(BACKWARD_Q, 0, dense=True), self._bind_mask)
 
     def _shared(
-        self, config: Config, loads: dict[str, str], by_keys: bool = False, /, **more: Tensor
+        self, call: Call, loop: Loop, loads: dict[str, str], /, **more: Tensor
     ) -> dict[str, Any]:
         """The records of all three kernels. `loads` has each LOAD that is not just masked."""
         lowering, problem, like = self._device.lowering, self._problem, self._like
         tensors = {"q": like.q, "k": like.k, "v": like.v, "d_out": like.d_out, **more}
-        grain = 1 if "whole" in loads.values() else config.block_n
         return {
             **rows_records(lowering, problem.layout, loads, **tensors),
+            **records.loop_records(lowering, call, loop, like),
             "stats": self._stats,
-            "walk": records.walk(problem, config, grain, by_keys),
-            "scoring": records.scoring(lowering, problem, like, config, by_keys),
             "weighting": records.weighting(problem),
         }
 
     def _bind_q(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem, like = self._device, self._problem, self._like
-        config = within_blocks(problem, config)
-        (load, options), dq = self._keys.load(config, lengths), Gradients.empty(like).q
+        call = self._call._replace(lengths=lengths, described=self._keys.described)
+        loop = choose_loop(device.lowering, call, config)
+        config, load, dq = loop.config, loop.load, Gradients.empty(like).q
         launch = device.bind(
             flash_backward_q,
             "cube",
-            options,
-            **self._shared(config, {"k": load, "v": load}, out=like.out, dq=dq),
+            loop.options,
+            **self._shared(call, loop, {"k": load, "v": load}, out=like.out, dq=dq),
             refined=self._stats,
             renormalise=float(self._refine or problem.options.all_keys),
             REFINE=self._refine,
@@ -125,12 +126,14 @@ class _Backward:
 
     def _bind_kv(self, lengths: Pass, config: Config) -> Callable[..., None]:
         device, problem = self._device, self._problem
-        config = within_blocks(problem, config, by_keys=True)
-        (load, options), like = self._queries.load(config, lengths), Gradients.empty(self._like)
+        described = self._queries.described
+        call = self._call._replace(kernel="backward_kv", lengths=lengths, described=described)
+        loop = choose_loop(device.lowering, call, config)
+        config, load, like = loop.config, loop.load, Gradients.empty(self._like)
         once = self._keys.load_once(load)
         loads = {"q": load, "d_out": load, "k": once, "v": once}
-        shared = self._shared(config, loads, True, dk=like.k, dv=like.v)
-        launch = device.bind(flash_backward_kv, "cube", options, **shared)
+        shared = self._shared(call, loop, loads, dk=like.k, dv=like.v)
+        launch = device.bind(flash_backward_kv, "cube", loop.options, **shared)
         tables = bind_tables(device, problem, config.block_m, lengths, by_keys=True)
 
         def run(x: Inputs, **buffers: Tensor | None) -> None:
@@ -145,7 +148,8 @@ class _Backward:
         """The kernel's result broadcasts like the mask, or is per head if the mask is a vector."""
         device, problem, mask = self._device, self._problem, self._like.attn_mask
         assert mask is not None
-        config = within_blocks(problem, config)
+        loop = choose_loop(device.lowering, self._call, config)  # No tile is known to be whole.
+        config = loop.config
         batch, heads, len_q, len_k = problem.scores_shape
         form, result, dtype = "dense", (*[1] * (4 - mask.dim()), *mask.shape), mask.dtype
         if result[2] == 1:
@@ -154,12 +158,12 @@ class _Backward:
             form, result, dtype = "query", (batch, heads, len_q, 1), torch.float32
         tiles = batch, heads, -(-len_q // config.block_m), -(-len_k // config.block_n)
         sums = Sums(*(n if size == 1 else 1 for n, size in zip(tiles, result, strict=True)))
-        load = "staged" if device.lowering.on_cube else "masked"
-        shared = self._shared(config, dict.fromkeys(("q", "k", "v", "d_out"), load))
+        shared = self._shared(self._call, loop, dict.fromkeys(("q", "k", "v", "d_out"), loop.load))
         walk, tasks = shared["walk"], math.prod(tiles) // math.prod(sums)
         shared["walk"] = walk._replace(batch=walk.batch._replace(tasks=tasks))
-        options = device.lowering.unpipelined(dict(config.options))
-        launch = device.bind(flash_backward_mask, "cube", options, **shared, sums=sums, RESULT=form)
+        launch = device.bind(
+            flash_backward_mask, "cube", loop.options, **shared, sums=sums, RESULT=form
+        )
 
         def run(x: Inputs, stats: Tensor) -> Tensor:
             d_mask = x.q.new_empty(result, dtype=dtype)

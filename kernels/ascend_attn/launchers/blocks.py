@@ -1,12 +1,9 @@
 """A block mask as the kernels take it. `tiles.blocks` reads these tables."""
 
-import dataclasses
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ascend_attn.config.shapes import Config
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.options import Inputs
 from ascend_attn.tiles.blocks import Blocks
@@ -66,13 +63,3 @@ def blocks_record(problem: Problem, by_keys: bool) -> Blocks:
         return Blocks(batches, heads, rows, cols, problem.hidden // width, height, width)
     group, count = problem.heads // problem.keys.heads, -(-problem.keys.length // width)
     return Blocks(batches, max(heads // group, 1), count, group * rows, 0, width, height)
-
-
-def within_blocks(problem: Problem, config: Config, by_keys: bool = False) -> Config:
-    """`config`, with tiles that are no larger than a block."""
-    if problem.mask_blocks is None:
-        return config
-    height, width = problem.block_size[:: -1 if by_keys else 1]
-    return dataclasses.replace(
-        config, block_m=min(config.block_m, height), block_n=min(config.block_n, width)
-    )

@@ -1,6 +1,5 @@
 """Launching int8 attention."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 
@@ -12,11 +11,11 @@ from ascend_attn.devices import Device
 from ascend_attn.devices.descriptors import describe_blocks
 from ascend_attn.kernels.int8 import int8_forward
 from ascend_attn.launchers import masks, records
-from ascend_attn.launchers.blocks import within_blocks
 from ascend_attn.launchers.inputs import Run, shapes_of, with_seen_keys, without_keys
+from ascend_attn.launchers.loop import Call, choose_loop
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.quantize import KeysQuantizer, QueriesQuantizer, buffer_records
-from ascend_attn.launchers.redo import Launch, has_light_scores, with_redo
+from ascend_attn.launchers.redo import Launch, with_redo
 from ascend_attn.launchers.sequences import Pass, bind_tables
 from ascend_attn.launchers.strides import rows_records
 from ascend_attn.problems.attention import Problem
@@ -24,7 +23,6 @@ from ascend_attn.problems.int8 import HEAD_DIMS, KEY_TILE, Quantized, Quantizing
 from ascend_attn.problems.options import Inputs, Result
 from ascend_attn.tiles.convert import Conversions
 from ascend_attn.tiles.quantize import Int8Queries
-from ascend_attn.tiles.softmax import Exponent
 
 INT8 = {
     pv: Tunable(
@@ -50,52 +48,39 @@ class _Int8:
         typical = keys.length if longest is None else longest
         tunable = INT8[problem.options.pv]
         shape = tunable.shape(keys.dtype, keys.widest, max(kinds, key=MASKS.index), typical)
-        wide_weights = problem.options.pv == "int8" or keys.dtype != torch.float16
-        self._quick = shape.length == "long" and wide_weights and has_light_scores(problem, x)
+        self._call = Call.of("int8", problem, x, Pass(1, keys.length, typical))
         self._run = Tuned(device, shape, self._bind)
 
-    def _bind(self, config: Config) -> Callable[..., None]:
+    def _bind(self, given: Config) -> Callable[..., None]:
         device, problem, lowering = self._device, self._problem, self._device.lowering
-        config = within_blocks(problem, config)
-        joined = max(config.block_n // KEY_TILE, 1)
-        config = dataclasses.replace(config, block_n=KEY_TILE)
-        load = "descriptor" if config.descriptors and lowering.descriptors else "whole"
+        loop = choose_loop(lowering, self._call, given)
+        config, load = loop.config, loop.load
         k, v = buffer_records(lowering, problem.keys, problem.options.pv, load)
         # Whole blocks for this kernel and for the quantiser, whose blocks divide a key tile.
         q = Int8Queries(TILE=max(config.block_m, KEY_TILE))
         out = rows_records(lowering, problem.layout, {}, out=problem.empty_outputs(self._like.q)[0])
-        scales = lowering.scales_in_exponent and not records.has_bias(problem, self._like)
 
-        def bind(config: Config, exponent: Exponent) -> Launch:
-            walk = records.walk(problem, config, KEY_TILE)
-            scoring = records.scoring(lowering, problem, self._like, config)._replace(
-                exponent=exponent
-            )
-            if problem.options.pv == "float":
-                scoring = records.narrowing_early(lowering, config, scoring, problem.keys.dtype)
+        def bind(call: Call) -> Launch:
+            loop = choose_loop(lowering, call, given)
             return device.bind(
                 int8_forward,
                 "cube",
-                lowering.with_rows(dict(config.options), config.block_m),
+                loop.options,
                 q=q,
                 k=k,
                 v=v,
                 out=out["out"]._replace(COLS=v.COLS),
-                **records.in_phases(lowering, walk, scoring, joined),
+                **records.loop_records(lowering, call, loop, self._like),
                 convert=Conversions(lowering.to_float, lowering.to_int),
-                STAGES=dict(config.options).get("num_stages", 1 if lowering.on_cube else 3),
+                STAGES=loop.options.get("num_stages", 1 if lowering.on_cube else 3),
             )
 
-        exponent = Exponent(SCALES=scales)
-        if self._quick:
-            # The second launch seldom has work, so it takes the form that fits most easily.
-            plain = dataclasses.replace(config, bypass=not lowering.on_cube)
-            quick = bind(config, exponent._replace(SHIFT="none"))
-            launch = with_redo(device, problem, config, quick, bind(plain, exponent))
-        else:
-            launch = bind(config, exponent)
+        launch = bind(self._call)
+        if loop.redo:
+            quick = bind(self._call._replace(unshifted=True))
+            launch = with_redo(device, problem, config, quick, launch)
         quantize_q = self._queries.tuned(q)
-        tables = bind_tables(device, problem, config.block_m, Pass(1, problem.keys.length, 0))
+        tables = bind_tables(device, problem, config.block_m, self._call.lengths)
         v_block = (v.COLS, KEY_TILE) if v.TRANSPOSED else (KEY_TILE, v.COLS)
 
         def run(x: Inputs, kv: Quantized, result: Result) -> None:

@@ -11,7 +11,7 @@ from ascend_attn.launchers.strides import live_strides, per_head, round_up, with
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.options import Inputs
 from ascend_attn.tiles.edges import DOT_DEPTH
-from ascend_attn.tiles.scoring import Mask, Scoring
+from ascend_attn.tiles.scoring import Scoring
 
 _tables: dict[Hashable, torch.Tensor] = {}
 
@@ -101,12 +101,13 @@ def _kernel_mask(
     return mask.view(torch.int8) if mask.dtype == torch.bool else mask
 
 
-def mask_record(mask: torch.Tensor | None, problem: Problem, config: Config, by_keys: bool) -> Mask:
+def mask_strides(
+    mask: torch.Tensor | None, problem: Problem, config: Config, by_keys: bool
+) -> tuple[int, ...]:
+    """Of the batch, head and row axes of what the kernel reads."""
     if mask is None:
-        return Mask(0, 0, 0, None)
-    kinds = ("rows", "columns", "transposed") if by_keys else ("columns", "rows", "dense")
-    b, h, s, *_ = live_strides(_kernel_mask(mask, problem, config, by_keys))
-    return Mask(b, h, s, kinds[("key", "query", "dense").index(mask_form(mask))])
+        return 0, 0, 0
+    return live_strides(_kernel_mask(mask, problem, config, by_keys))[:3]
 
 
 def bias_pointers(

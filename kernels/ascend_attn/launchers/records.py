@@ -10,12 +10,12 @@ from ascend_attn.config.shapes import Config
 from ascend_attn.devices import Lowering
 from ascend_attn.launchers import masks
 from ascend_attn.launchers.blocks import blocks_record
+from ascend_attn.launchers.loop import Call, Loop
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.options import Inputs
 from ascend_attn.tiles.edges import Edges
-from ascend_attn.tiles.scoring import Scoring, Shaping
+from ascend_attn.tiles.scoring import Mask, Scoring, Shaping
 from ascend_attn.tiles.sequences import Batch
-from ascend_attn.tiles.softmax import Exponent
 from ascend_attn.tiles.walk import Walk
 from ascend_attn.tiles.weighting import Weighting
 
@@ -53,48 +53,18 @@ def shaping(problem: Problem, slopes: Tensor | None) -> Shaping:
     return Shaping(float(problem.scale), cap, slopes_b, PRECISE_CAP=precise)
 
 
-def has_bias(problem: Problem, x: Inputs) -> bool:
-    """Whether anything but -inf comes between the scale and the softmax."""
-    is_added = x.attn_mask is not None and x.attn_mask.is_floating_point()
-    return is_added or x.alibi_slopes is not None or problem.options.softcap is not None
-
-
-def scales_late(lowering: Lowering, problem: Problem, x: Inputs) -> bool:
-    """Whether the exponential applies the scale."""
-    exact = has_bias(problem, x) or problem.keys.dtype == torch.float32
-    return lowering.scales_in_exponent and 1e-20 < problem.scale < 1e20 and not exact
-
-
-def scoring(
-    lowering: Lowering, problem: Problem, x: Inputs, config: Config, by_keys: bool = False
-) -> Scoring:
-    """What defines the weights. A backward pass has to share it with the forward pass."""
-    mask = masks.mask_record(x.attn_mask, problem, config, by_keys)
-    return Scoring(
-        shaping(problem, x.alibi_slopes),
-        mask._replace(AHEAD=lowering.loads_ahead),
-        Edges("crossed" if config.bypass else "all"),
-        Exponent(SCALES=scales_late(lowering, problem, x)),
-    )
-
-
-def in_phases(lowering: Lowering, walk: Walk, scoring: Scoring, joined: int) -> dict[str, Any]:
-    """A forward kernel's two records. A branch stops Ascend's pipelining, but two loops do not."""
-    if lowering.on_cube and scoring.edges.WHEN == "crossed":
-        if walk.blocks.WIDTH is None or walk.blocks.WIDTH >= walk.BLOCK_N:
-            walk = walk._replace(PHASES=2, JOINED=joined)
-        scoring = scoring._replace(edges=Edges("all"))
-    return {"walk": walk, "scoring": scoring}
-
-
-def narrowing_early(
-    lowering: Lowering, config: Config, scoring: Scoring, dtype: torch.dtype
-) -> Scoring:
-    """For weights that go straight to a dot with V of `dtype`. It takes a tile more of memory."""
-    if lowering.on_cube and config.bypass:
-        name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
-        return scoring._replace(exponent=scoring.exponent._replace(WEIGHTS=name))
-    return scoring
+def loop_records(lowering: Lowering, call: Call, loop: Loop, x: Inputs) -> dict[str, Any]:
+    """The `walk` and the `scoring` of a portable kernel."""
+    problem, config, by_keys = call.problem, loop.config, call.kernel == "backward_kv"
+    grain = 1 if loop.load == "whole" and call.kernel != "int8" else config.block_n
+    b, h, s = masks.mask_strides(x.attn_mask, problem, config, by_keys)
+    mask = Mask(b, h, s, loop.mask, lowering.loads_ahead)
+    edges, shaped = Edges(loop.edges), shaping(problem, x.alibi_slopes)
+    tiles = walk(problem, config, grain, by_keys)
+    return {
+        "walk": tiles._replace(PHASES=loop.phases, JOINED=loop.joined),
+        "scoring": Scoring(shaped, mask, edges, loop.exponent, loop.half),
+    }
 
 
 def weighting(problem: Problem) -> Weighting:

@@ -6,17 +6,10 @@ from typing import Any
 from ascend_attn.config.shapes import Config
 from ascend_attn.devices import Device
 from ascend_attn.kernels.redo import mark_done
-from ascend_attn.launchers import masks, records
+from ascend_attn.launchers import records
 from ascend_attn.problems.attention import Problem
-from ascend_attn.problems.options import Inputs
 
 Launch = Callable[..., object]
-
-
-def has_light_scores(problem: Problem, x: Inputs) -> bool:
-    """Whether the maximum is a large share of the work per score, and no bias spreads the range."""
-    is_plain = not records.has_bias(problem, x) and 1e-20 < problem.scale < 1e20
-    return is_plain and masks.mask_form(x.attn_mask) in (None, "key")
 
 
 def with_redo(

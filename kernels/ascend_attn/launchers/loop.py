@@ -1,0 +1,168 @@
+"""The one place that chooses an attention kernel's loop. docs/kernels.md describes each kind."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ascend_attn.config.shapes import Config
+from ascend_attn.devices import Lowering
+from ascend_attn.launchers.masks import mask_form
+from ascend_attn.launchers.sequences import Pass
+from ascend_attn.problems.attention import Problem
+from ascend_attn.problems.int8 import KEY_TILE
+from ascend_attn.problems.options import Inputs
+from ascend_attn.tiles.softmax import Exponent
+
+Kernel = Literal["flash", "int8", "backward_q", "backward_kv"]
+FEWEST_UNSHIFTED_KEYS = {"flash": 1024, "int8": 2048}
+"""With fewer keys, the launches of a redo cost more than the maximum does."""
+_NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class Call(NamedTuple):
+    """All that the choice depends on, besides the target and the config."""
+
+    kernel: Kernel
+    problem: Problem
+    lengths: Pass
+    mask: str | None
+    """The `mask_form` of the caller's mask."""
+    float_mask: bool
+    alibi: bool
+    reweights: bool
+    """Whether there is dropout or a `p_format`."""
+    described: bool = False
+    """Whether descriptors can load the tensors that the loop streams."""
+    unshifted: bool = False
+    """Asks for the first launch of a loop that has a `redo`."""
+
+    @classmethod
+    def of(cls, kernel: Kernel, problem: Problem, x: Inputs, lengths: Pass) -> "Call":
+        mask, alibi = x.attn_mask, x.alibi_slopes is not None
+        is_float = mask is not None and mask.is_floating_point()
+        reweights = x.seed is not None or problem.options.p_format is not None
+        return cls(kernel, problem, lengths, mask_form(mask), is_float, alibi, reweights)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether only -inf and an ordinary positive scale come between the dot and the softmax."""
+        has_bias = self.float_mask or self.alibi or self.problem.options.softcap is not None
+        return not has_bias and 1e-20 < self.problem.scale < 1e20
+
+
+class Loop(NamedTuple):
+    """The answer. The records of `tiles` explain the fields that they share with it."""
+
+    config: Config
+    """With the tile that the kernel takes, which may be smaller than the config's."""
+    options: dict[str, Any]
+    load: str
+    edges: str
+    mask: str | None
+    exponent: Exponent
+    phases: int = 1
+    joined: int = 1
+    half: bool = False
+    redo: bool = False
+    """Whether a launch with no maximum comes first, and this one redoes what that left."""
+
+
+def scales_late(lowering: Lowering, call: Call) -> bool:
+    """Whether the exponential applies the scale. A backward pass has to agree with the forward."""
+    keeps_bits = call.kernel == "int8" or call.problem.keys.dtype != torch.float32
+    return lowering.scales_in_exponent and call.is_plain and keeps_bits
+
+
+def _has_redo(call: Call) -> bool:
+    """Whether the maximum is a large share of the work per score, and may be left out."""
+    options, dtype = call.problem.options, call.problem.keys.dtype
+    if call.kernel == "flash":
+        allowed = options.precision == "fast" and dtype != torch.float32
+    else:  # Weights with no maximum need the range of bf16.
+        allowed = call.kernel == "int8" and (options.pv == "int8" or dtype != torch.float16)
+    is_light = call.is_plain and call.mask in (None, "key")
+    return allowed and is_light and call.lengths.typical >= FEWEST_UNSHIFTED_KEYS[call.kernel]
+
+
+def _within_blocks(call: Call, config: Config) -> Config:
+    """`config`, with tiles that are no larger than a block."""
+    if call.problem.mask_blocks is None:
+        return config
+    height, width = call.problem.block_size[:: -1 if call.kernel == "backward_kv" else 1]
+    return dataclasses.replace(
+        config, block_m=min(config.block_m, height), block_n=min(config.block_n, width)
+    )
+
+
+def _load(lowering: Lowering, call: Call, config: Config) -> tuple[str, dict[str, Any]]:
+    """How the loop loads its tiles, and the compile options that go with that."""
+    options, keys = dict(config.options), call.problem.keys
+    if call.kernel == "int8":  # Its buffers are ours, and padded.
+        return "descriptor" if config.descriptors and lowering.descriptors else "whole", options
+    if lowering.on_cube:
+        if call.lengths.least < config.block_n:
+            return "staged", lowering.unpipelined(options)
+        is_aligned = all(lowering.tile_width(n) % 16 == 0 for n in (keys.dim, keys.dim_v))
+        return "whole", options if is_aligned else lowering.unaligned(options)
+    if config.descriptors and call.described:
+        return "ragged" if call.problem.packed else "descriptor", options
+    if config.descriptors:
+        options.pop("maxnreg", None)  # Pointers take registers of their own.
+    return "masked", options
+
+
+def _exponent(lowering: Lowering, call: Call, narrows: bool) -> Exponent:
+    problem, scales = call.problem, scales_late(lowering, call)
+    dtype = torch.bfloat16 if call.unshifted and call.kernel == "flash" else problem.keys.dtype
+    shift = "none" if call.unshifted else "maximum"
+    may_fuse = call.kernel == "flash" and lowering.scales_in_exponent and not scales
+    if may_fuse and dtype == torch.bfloat16 and problem.options.p_format is None:
+        shift = "fused"
+    # Weights that go straight to a float dot are narrowed early. That takes one more tile.
+    to_dot = problem.options.pv == "float" if call.kernel == "int8" else not call.reweights
+    return Exponent(scales, shift, _NARROW.get(dtype) if narrows and to_dot else None)
+
+
+def choose_loop(lowering: Lowering, call: Call, config: Config) -> Loop:
+    problem, config, redo = call.problem, _within_blocks(call, config), _has_redo(call)
+    forms = ("query", "key") if call.kernel == "backward_kv" else ("key", "query")
+    dense = "transposed" if call.kernel == "backward_kv" else "dense"
+    mask = {None: None, forms[0]: "columns", forms[1]: "rows", "dense": dense}[call.mask]
+    if call.kernel.startswith("backward"):
+        load, options = _load(lowering, call, config)
+        edges = "crossed" if config.bypass else "all"
+        return Loop(config, options, load, edges, mask, Exponent(scales_late(lowering, call)))
+
+    # A branch stops Ascend's pipelining, so there full tiles get a loop of their own. An int8 redo
+    # seldom has work, so it takes the one loop, which fits most easily.
+    is_int8 = call.kernel == "int8"
+    bypass = not lowering.on_cube if is_int8 and redo and not call.unshifted else config.bypass
+    edges, phases = ("all", 1 + bypass) if lowering.on_cube or not bypass else ("crossed", 1)
+    exponent = _exponent(lowering, call, narrows=phases == 2)
+    joined = 1
+    if is_int8:
+        joined, tile = max(config.block_n // KEY_TILE, 1), KEY_TILE
+        if problem.mask_blocks is not None and problem.options.block_k < KEY_TILE:
+            phases = 1
+    else:
+        only_tail = problem.bounds == (None, None) and problem.mask_blocks is None
+        keeps_inf = problem.options.softcap is None and 1e-20 < problem.scale < 1e20
+        if phases == 2 and only_tail and keeps_inf and call.lengths.least >= config.block_n:
+            edges, phases = "dot", 1  # The cube adds the tail's mask, before the scale.
+            mask = "dot" if mask == "columns" and not call.float_mask else mask
+        elif phases == 2 and config.block_n > 64 and not call.reweights:
+            joined = 2  # Half-width tiles at the edges waste less, and leave room for their masks.
+        elif mask == "columns" and not lowering.on_cube:
+            # The mask's padding removes the tail, but not the keys that a last block repeats.
+            edges = "none" if only_tail else edges
+            mask = "direct" if exponent.SCALES and lowering.assembly else mask
+        tile = config.block_n // joined
+    config = dataclasses.replace(config, block_n=tile)
+    load, options = _load(lowering, call, config)
+    options = lowering.with_rows(options, config.block_m)
+    # At such a scale, a product that overflows fp16 downwards has no weight, and one that
+    # underflows has the weight of 0.
+    half = call.unshifted and not is_int8 and lowering.on_cube and 0.01 <= problem.scale <= 100
+    joined = joined if phases == 2 else 1
+    return Loop(config, options, load, edges, mask, exponent, phases, joined, half, redo)

@@ -24,8 +24,8 @@ from ascend_attn.api.warmup import warmup
 from ascend_attn.sparse.block_mask import BlockMask
 from ascend_attn.sparse.select import select_blocks
 from ascend_attn.sparse.video import video_order
+from ascend_attn.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "BlockMask",
     "QuantizedKV",

@@ -11,6 +11,7 @@ PACKAGE = ROOT / "kernels" / "ascend_attn"
 KERNEL_FILES = sorted([*PACKAGE.glob("kernels/*.py"), *PACKAGE.glob("tiles/*.py")])
 # Each part may import only from those before it. A module is in the longest part that holds it.
 LAYERS = [
+    "ascend_attn.version",
     "ascend_attn.tiles",
     "ascend_attn.kernels",
     "ascend_attn.devices",

@@ -1,5 +1,6 @@
 """Ascend NPUs, through torch_npu and the Triton-Ascend driver."""
 
+import contextlib
 import importlib.metadata
 import itertools
 import warnings
@@ -9,11 +10,19 @@ from typing import Any
 import torch
 import triton
 
-from ascend_attn.devices import chips
+from ascend_attn.devices import chips, gate
 from ascend_attn.devices.base import CompileError, Device, Run, Target, Unit
 from ascend_attn.devices.lowering import Lowering
-from ascend_attn.devices.releases import NEWEST, OLDEST, RELEASES, compiler_in_use, compiler_release
+from ascend_attn.devices.releases import (
+    NEWEST,
+    OLDEST,
+    RELEASES,
+    compiler_build,
+    compiler_in_use,
+    compiler_release,
+)
 from ascend_attn.tiles.vendor import FOR_ASCEND
+from ascend_attn.version import __version__
 
 ND = 2
 _PLAIN_FORMATS = (-1, 0, 1, ND, 30)  # CANN's undefined, NCHW, NHWC, ND and NCDHW: strides hold.
@@ -26,6 +35,7 @@ _PIPELINING = (
 )
 # In these releases of Triton-Ascend, a compiled kernel takes its arguments without the constexprs.
 _KNOWN_LAUNCHERS = ("3.2.0", "3.2.1", "3.2.2")
+_OWN_SYNC = "disable_auto_inject_block_sync"  # The option of every hand-scheduled kernel.
 
 
 def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str = NEWEST) -> Target:
@@ -49,10 +59,17 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str =
     return Target("ascend", name, cube_cores, vector_cores, lowering, compiler)
 
 
-def _knows_launcher() -> bool:
-    """Other packages, such as FlagTree, also have an Ascend backend."""
+def _triton_ascend() -> str:
+    """The installed release. Other packages, such as FlagTree, also have an Ascend backend."""
     installed = importlib.metadata.distributions(name="triton-ascend")
-    return any(package.version in _KNOWN_LAUNCHERS for package in installed)
+    return next((package.version for package in installed), f"none, Triton {triton.__version__}")
+
+
+def _for_aliased_pointers() -> dict[str, bool]:
+    """The graph optimiser of Triton-Ascend 3.6 assumes that no two pointers share memory."""
+    from triton.backends.ascend.compiler import NPUOptions
+
+    return {"enable_graph_optimize": False} if hasattr(NPUOptions, "enable_graph_optimize") else {}
 
 
 def _ascend_driver() -> Any:
@@ -91,10 +108,34 @@ class AscendDevice(Device):
             chips.check_target(name, path)
         if caveat := chips.caveat(name):
             warnings.warn(caveat, chips.UncheckedPartWarning, stacklevel=2)
-        self._launches_directly = _knows_launcher()
+        self._launches_directly = _triton_ascend() in _KNOWN_LAUNCHERS
+        self._has_passed: bool | None = None
+        self.scheduled_loads = 0
+        """How many hand-scheduled kernels were loaded. It shows `check` that a case reached one."""
         super().__init__(
             ascend_target(name, cores["num_aicore"], cores["num_vectorcore"], compiler)
         )
+
+    def stack(self) -> gate.Stack | None:
+        cann, compiler = self.npu.utils.get_cann_version("CANN"), compiler_build(compiler_in_use())
+        return gate.Stack(self.target.name, cann, compiler, _triton_ascend(), __version__)
+
+    def allows_scheduled(self) -> bool:
+        """The record is read once, so that a process never changes its kernels as it runs."""
+        if self._has_passed is None:
+            self._has_passed = False
+            with contextlib.suppress(Exception):  # `check` reports why the stack cannot be told.
+                self._has_passed = (stack := self.stack()) is not None and stack.has_passed()
+            if not self._has_passed:
+                warnings.warn(
+                    "this call takes the portable kernels, because the faster, hand-scheduled ones "
+                    f"have not passed on this {self.target.name} with this software; run "
+                    "`ascend-attn check` once to turn them on, or set "
+                    f"{gate.VARIABLE}=portable to do without them",
+                    gate.UncheckedStackWarning,
+                    stacklevel=2,
+                )
+        return self._has_passed
 
     def storage_format(self, tensor: torch.Tensor) -> int:
         """CANN's number for the order of a tensor's elements in memory."""
@@ -115,6 +156,8 @@ class AscendDevice(Device):
 
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
         index, grid = self.index, (self.target.cores(unit), 1, 1)
+        if is_scheduled := options.get(_OWN_SYNC):
+            options = {**options, **_for_aliased_pointers()}  # Each ring is passed twice.
 
         def through_triton(*args: Any) -> None:
             with self.npu.device(index):  # The driver launches on the current device.
@@ -123,6 +166,8 @@ class AscendDevice(Device):
         try:
             with self.npu.device(index):
                 compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+                if is_scheduled:
+                    self._admit_scheduled(compiled)
                 if not self._launches_directly or compiled is None:  # None: TRITON_INTERPRET=1
                     return through_triton
                 launch = compiled[grid]  # This also loads the binary onto the current device.
@@ -141,6 +186,14 @@ class AscendDevice(Device):
                     launch(*itertools.compress(args, passed), stream=current_stream(index))
 
         return directly
+
+    def _admit_scheduled(self, compiled: Any) -> None:
+        """A release that drops the option adds flags of its own to ours, and the chip may hang."""
+        if not getattr(getattr(compiled, "metadata", None), _OWN_SYNC, None):
+            raise CompileError(
+                f"this Triton-Ascend ignores {_OWN_SYNC}, which a hand-scheduled kernel needs"
+            )
+        self.scheduled_loads += 1
 
     def is_capturing(self) -> bool:
         with self.npu.device(self.index):

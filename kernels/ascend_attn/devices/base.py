@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from ascend_attn.devices.gate import Stack
 from ascend_attn.devices.lowering import Lowering
 from ascend_attn.tiles.records import spelled_out
 
@@ -78,6 +79,17 @@ class Device(ABC):
 
     def check_formats(self, names: Sequence[str], args: Sequence[Any]) -> None:  # noqa: B027
         """Refuse a tensor, among an op's arguments, whose memory the kernels cannot read."""
+
+    def stack(self) -> Stack | None:
+        """What a pass of `ascend-attn check` is recorded for. Only a real NPU has one."""
+        return None
+
+    def allows_scheduled(self) -> bool:
+        """Whether the setting "auto" may choose a hand-scheduled kernel.
+
+        Ask only for a call that would gain, because an NPU that has not passed warns.
+        """
+        return False
 
     def is_capturing(self) -> bool:
         """Whether launches are being recorded into a graph."""

@@ -49,8 +49,8 @@ def for_cann(version: str) -> Release:
 
 
 @functools.cache
-def compiler_version(path: str | Path) -> str:
-    """The version that the `bishengir-compile` at `path` prints. Release 1.0 prints 0.1.0."""
+def compiler_build(path: str | Path) -> str:
+    """The version that the `bishengir-compile` at `path` prints, with its commit and date."""
     try:
         done = subprocess.run(
             [path, "--version"], capture_output=True, text=True, errors="replace", check=False
@@ -59,11 +59,16 @@ def compiler_version(path: str | Path) -> str:
         raise RuntimeError(
             f"Huawei's compiler bishengir-compile cannot be run ({error}); source CANN's set_env.sh"
         ) from error
-    found = re.search(r"bishengir-compile (?:version )?(\d+\.\d+\S*)", done.stdout)
+    found = re.search(r"bishengir-compile (?:version )?(\d+\.\d+.*)", done.stdout)
     if found is None:
         printed = " ".join((done.stdout + done.stderr).split())[:300]
         raise RuntimeError(f"`{path} --version` names no release of bishengir-compile: {printed!r}")
     return found[1]
+
+
+def compiler_version(path: str | Path) -> str:
+    """The version alone. Release 1.0 prints 0.1.0."""
+    return compiler_build(path).split()[0]
 
 
 def compiler_release(path: str | Path) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ascend_attn.config import lookup
-from ascend_attn.devices import Device
+from ascend_attn.devices import Device, gate
 from ascend_attn.devices.releases import OLDEST
 from ascend_attn.launchers.paged import Paged
 from ascend_attn.launchers.plan import Plans, kind_of
@@ -179,6 +179,7 @@ def plan_decode(
     key = (
         device,
         lookup.current(),
+        gate.setting(),
         tuple((options | {"offset": 0} if offset else options).items()),
         aligned,
         with_lse,

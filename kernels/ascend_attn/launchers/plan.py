@@ -11,7 +11,7 @@ import torch
 from ascend_attn import devices
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config, ShapeClass
-from ascend_attn.devices import CompileError, Device
+from ascend_attn.devices import CompileError, Device, gate
 
 T = TypeVar("T")
 _MOST_PLANS = 4096
@@ -58,6 +58,7 @@ def planned(plan: Callable[..., Callable[..., T]]) -> Callable[..., T]:
         key = (
             device,
             lookup.current(),
+            gate.setting(),
             *options.items(),
             *[t if t is None else kind_of(t) for t in tensors],
         )

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,7 @@ class _Compiled:
 
     def __init__(self, source: Source, launched: Callable[..., None]) -> None:
         self.run = functools.partial(launched, source)
+        self.metadata = types.SimpleNamespace(**source.options)
 
     def launch_metadata(self, *_: Any) -> None:
         return None
@@ -127,6 +129,12 @@ class StandInNpu(AscendDevice):
         self._chosen: tuple[ShapeClass | None, Config | None] = None, None
         super().__init__(index, self.driver, compiler)
         self.release = RELEASES[compiler]
+
+    def stack(self) -> None:
+        return None
+
+    def allows_scheduled(self) -> bool:
+        return True
 
     def storage_format(self, tensor: torch.Tensor) -> int:
         return ND

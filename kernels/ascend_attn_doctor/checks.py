@@ -257,12 +257,13 @@ def _error(device: Any, lengths: tuple[int, ...], causal: bool) -> float:
 
 def _kernels() -> Iterator[Finding]:
     from ascend_attn import devices
+    from ascend_attn.devices import gate
     from ascend_attn.devices.interpreter import InterpreterWarning
 
     report = "report it with `ascend-attn check`"
     for name, case in _CASES.items():
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), gate.using("portable"):  # Nothing could end a hang.
                 warnings.simplefilter("ignore", InterpreterWarning)
                 error = _error(devices.best(), *case)
         except Exception as failure:
@@ -273,6 +274,21 @@ def _kernels() -> Iterator[Finding]:
         else:
             detail = f"flash attention is wrong on {name}, by {error:.3g} times the allowed error"
             yield Finding("FAIL", "kernel", detail, report)
+
+
+def _gate() -> Iterator[Finding]:
+    from ascend_attn import devices
+    from ascend_attn.devices import gate
+
+    subject = "hand-scheduled kernels"
+    if (setting := gate.setting()) != "auto":
+        yield Finding("note", subject, f"{gate.VARIABLE} is {setting}")
+    elif (stack := devices.of(devices.best()).stack()) is None:
+        return
+    elif stack.has_passed():
+        yield Finding("ok", subject, f"on, by the record {stack.record}")
+    else:
+        yield Finding("note", subject, "off until they pass here", "run `ascend-attn check`")
 
 
 def _compiler() -> Iterator[Finding]:
@@ -300,6 +316,7 @@ def examine() -> Iterator[Finding]:
         _configs,
         _device,
         _kernels,
+        _gate,
         _compiler,
     )
     for step in steps:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ascend_attn.devices import gate
 from ascend_attn.testing import emulate
 from ascend_attn.tools import workloads
 from ascend_attn.tools.workloads.serving import Cached
@@ -21,5 +22,5 @@ RUNS = [(release, case) for release in ("1.2.0", "1.1.0") for case in CASES]
 
 @pytest.mark.parametrize(("release", "case"), RUNS + [("1.0.0", case) for case in SAMPLE], ids=str)
 def test_a_case_is_right(release, case):
-    with emulate(compiler=release):
+    with emulate(compiler=release), gate.using(case.family):
         assert case.error(torch.device("cpu")) <= 1

@@ -65,11 +65,10 @@ def _triton_ascend() -> str:
     return next((package.version for package in installed), f"none, Triton {triton.__version__}")
 
 
-def _for_aliased_pointers() -> dict[str, bool]:
+def _for_aliased_pointers(target: Any) -> dict[str, bool]:
     """The graph optimiser of Triton-Ascend 3.6 assumes that no two pointers share memory."""
-    from triton.backends.ascend.compiler import NPUOptions
-
-    return {"enable_graph_optimize": False} if hasattr(NPUOptions, "enable_graph_optimize") else {}
+    known = triton.compiler.make_backend(target).parse_options({})
+    return {"enable_graph_optimize": False} if hasattr(known, "enable_graph_optimize") else {}
 
 
 def _ascend_driver() -> Any:
@@ -99,7 +98,8 @@ class AscendDevice(Device):
         self.npu = npu or torch.get_device_module("npu")
         with self.npu.device(index):
             self._driver = _ascend_driver()
-            name = self._driver.get_current_target().arch
+            self._triton_target = self._driver.get_current_target()
+            name = self._triton_target.arch
             chips.check_generation(name)
             cores = self._driver.utils.get_device_properties(index)
         if compiler is None:
@@ -110,8 +110,6 @@ class AscendDevice(Device):
             warnings.warn(caveat, chips.UncheckedPartWarning, stacklevel=2)
         self._launches_directly = _triton_ascend() in _KNOWN_LAUNCHERS
         self._has_passed: bool | None = None
-        self.scheduled_loads = 0
-        """How many hand-scheduled kernels were loaded. It shows `check` that a case reached one."""
         super().__init__(
             ascend_target(name, cores["num_aicore"], cores["num_vectorcore"], compiler)
         )
@@ -156,8 +154,8 @@ class AscendDevice(Device):
 
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
         index, grid = self.index, (self.target.cores(unit), 1, 1)
-        if is_scheduled := options.get(_OWN_SYNC):
-            options = {**options, **_for_aliased_pointers()}  # Each ring is passed twice.
+        if is_scheduled := options.get(_OWN_SYNC):  # Each of its rings is passed twice.
+            options = {**options, **_for_aliased_pointers(self._triton_target)}
 
         def through_triton(*args: Any) -> None:
             with self.npu.device(index):  # The driver launches on the current device.

@@ -65,6 +65,8 @@ class Device(ABC):
 
     takes_list = False
     """Whether what `load` gives takes its arguments as one list, which it may change."""
+    scheduled_loads = 0
+    """How many hand-scheduled kernels were loaded. It shows `check` that a case reached one."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.lowering = target, target.lowering

@@ -17,6 +17,7 @@ Setting = Literal["auto", "portable", "scheduled"]
 VARIABLE = "ASCEND_ATTN_KERNELS"
 _SETTINGS = get_args(Setting)
 _chosen: ContextVar[Setting | None] = ContextVar("ascend_attn_kernels", default=None)
+_is_final: ContextVar[bool] = ContextVar("ascend_attn_kernels_final", default=False)
 
 
 class UncheckedStackWarning(UserWarning):
@@ -35,13 +36,18 @@ def setting() -> Setting:
 
 
 @contextlib.contextmanager
-def using(setting: Setting) -> Iterator[None]:
-    """Override the environment's setting for this thread."""
-    token = _chosen.set(_valid("setting", setting))
+def using(setting: Setting, *, final: bool = False) -> Iterator[None]:
+    """Override the environment's setting for this thread. With `final`, no inner context can."""
+    _valid("setting", setting)
+    if _is_final.get():
+        yield
+        return
+    chosen, is_final = _chosen.set(setting), _is_final.set(final)
     try:
         yield
     finally:
-        _chosen.reset(token)
+        _is_final.reset(is_final)
+        _chosen.reset(chosen)
 
 
 class Stack(NamedTuple):

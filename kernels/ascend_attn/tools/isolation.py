@@ -15,12 +15,14 @@ from typing import Any, TypeVar
 
 K = TypeVar("K")
 _START_S = 300
+_STOP_S = 30  # A process that waits inside a hung device's driver may never end.
 
 
 @dataclass(frozen=True)
 class Outcome:
     value: Any = None
     error: str | None = None
+    hung: bool = False
 
 
 class Refusal(Exception):
@@ -62,7 +64,7 @@ class _Worker:
             self._connection.send((function, args))
             if not self._connection.poll(timeout_s):
                 self.stop()
-                return Outcome(error=f"no result after {timeout_s:g} s")
+                return Outcome(error=f"no result after {timeout_s:g} s", hung=True)
             outcome, healthy = self._connection.recv()
         except (EOFError, OSError):
             return Outcome(error=f"the process died with status {self.stop()}")
@@ -88,7 +90,7 @@ class _Worker:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
-        process.join()
+        process.join(_STOP_S)
         return process.exitcode  # type: ignore[no-any-return]
 
 

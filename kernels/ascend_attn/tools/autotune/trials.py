@@ -9,6 +9,7 @@ from ascend_attn import devices, testing
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
 from ascend_attn.config.store import Entry
+from ascend_attn.devices import gate
 from ascend_attn.launchers.plan import NoConfigError
 from ascend_attn.tools import workloads
 from ascend_attn.tools.isolation import Refusal
@@ -48,7 +49,7 @@ class Trial(NamedTuple):
 
 
 def _check_output(workload: Workload, device: torch.device, table: lookup.Table) -> None:
-    with lookup.using(table):
+    with lookup.using(table), gate.using(workload.family):
         try:
             error = workload.error(device)
         except NoConfigError as failure:
@@ -68,7 +69,7 @@ def verify(trial: Trial) -> None:
 def measure(trial: Trial) -> Score:
     """A verified candidate's time on the device."""
     device = devices.best()
-    with lookup.using(trial.table()):
+    with lookup.using(trial.table()), gate.using(trial.workload.family):
         return Score(median_seconds(trial.workload.prepare(device), device, budget_s=0.05))
 
 
@@ -96,7 +97,7 @@ def model(trial: Trial) -> Score:
     assert trial.offline is not None
     compiled, (part, compiler) = _compile(trial, trial.workload), trial.offline
     call = trial.workload.prepare(torch.device("cpu"), values=False)
-    with lookup.using(trial.table()):
+    with lookup.using(trial.table()), gate.using(trial.workload.family):
         seconds = testing.modelled_time(call, target=part, compiler=compiler.path)
     return Score(seconds, all(checked.report.overlapped for checked in compiled))
 

@@ -6,12 +6,20 @@ from collections.abc import Sequence
 
 import ascend_attn
 from ascend_attn.config.store import ConfigError
+from ascend_attn.devices import gate
 from ascend_attn.tools.cli import check, compile_check, demo, tune
 from ascend_attn.tools.cli.common import UsageError
 from ascend_attn.tools.toolchain.install import ToolchainError
 from ascend_attn_doctor.checks import doctor
 
 _COMMANDS = {"demo": demo, "check": check, "compile-check": compile_check, "tune": tune}
+
+
+def _check_setting() -> None:
+    try:
+        gate.setting()
+    except ValueError as error:
+        raise UsageError(error) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     arguments = parser.parse_args(argv)
     try:
+        _check_setting()
         return (
             doctor()
             if arguments.command == "doctor"

@@ -27,7 +27,7 @@ from ascend_attn.tools.isolation import Workers
 from ascend_attn.tools.timing import device_name
 from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
-from ascend_attn.tools.workloads.base import Size, Workload
+from ascend_attn.tools.workloads.base import Size, Workload, family
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -186,6 +186,8 @@ def run(arguments: argparse.Namespace) -> int:
             "measured",
             device_name(device),
         )
+        if not target.is_ascend and any(family(op) == "scheduled" for op in arguments.op):
+            raise UsageError("the hand-scheduled kernels need an NPU, or --target to model one")
     output = arguments.output or lookup.user_file()
     store.check_writable(output)
     work = list(_workloads(arguments))

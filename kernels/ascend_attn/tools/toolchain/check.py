@@ -11,6 +11,7 @@ import torch
 
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import ShapeClass
+from ascend_attn.devices import gate
 from ascend_attn.launchers.plan import NoConfigError
 from ascend_attn.tools import workloads
 from ascend_attn.tools.toolchain.compiler import Report, compile_source, source_key
@@ -22,7 +23,7 @@ from ascend_attn.tools.workloads.base import Floor, Workload
 def record(npu: StandInNpu, workload: Workload, table: lookup.Table | None = None) -> list[Launch]:
     """The launches that a workload makes, without their tensors."""
     npu.launches.clear()
-    with npu.active(table):
+    with npu.active(table), gate.using(workload.family):
         workload.prepare(torch.device("cpu"), values=False)()
     for launch in npu.launches:
         for name, value in launch.arguments.items():

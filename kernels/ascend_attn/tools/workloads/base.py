@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ascend_attn.config.shapes import ShapeClass, Tunable
+from ascend_attn.devices import gate
 
 
 class Size(NamedTuple):
@@ -35,6 +36,11 @@ class Floor:
     block_n: int = 0
 
 
+def family(op: str) -> gate.Setting:
+    """The kernels that a tunable op's configs are for. The tools keep its calls on them."""
+    return "scheduled" if op.endswith("_scheduled") else "portable"
+
+
 def seeded_normal(device: torch.device, values: bool = True) -> Callable[..., torch.Tensor]:
     """A `torch.randn` for `device` that always gives the same series; or `torch.empty`."""
     where = device if device.type == "cuda" else torch.device("cpu")
@@ -55,6 +61,10 @@ class Workload(ABC):
     @abstractmethod
     def shape(self) -> ShapeClass:
         """The shape class whose config this call is about."""
+
+    @property
+    def family(self) -> gate.Setting:
+        return family(self.shape.op)
 
     @property
     def causal(self) -> bool:

@@ -72,6 +72,19 @@ def test_tokens_return_to_their_order_and_gradients_flow():
     )
 
 
+def test_no_order_can_mix_up_the_tokens():
+    order, inverse = video_order(3, 8, 8, tile=(3, 4, 4), device=DEVICE)
+    tensors = qkv(192, 192, 16, dtype=torch.float32)
+
+    def attend(order, keep):
+        with override_sdpa(sparse={**SPARSE, "keep": keep, "order": order}):
+            return F.scaled_dot_product_attention(*tensors)
+
+    want = attend((order, inverse), 0.5)
+    assert_same_bits([attend(order, 0.5), attend((order, order), 0.5)], [want, want])
+    torch.testing.assert_close(attend(order // 2 - 9, 1), F.scaled_dot_product_attention(*tensors))
+
+
 def test_a_compiled_model_is_sparse_too():
     tensors = qkv(130, 130, 16)
     attend = torch.compile(
@@ -122,7 +135,7 @@ def test_fast_precision_applies_only_to_inference():
         ({"sparse": {"keep": 0.5, "causal": True}}, ValueError, "the key 'causal'"),
         ({"sparse": {"keep": 0.5, "block_size": (32, 32)}}, ValueError, "block_size"),
         ({"sparse": {"keep": 0.5, "min_length": None}}, TypeError, "min_length"),
-        ({"sparse": {"keep": 0.5, "order": torch.arange(2)}}, TypeError, "order, inverse"),
+        ({"sparse": {"keep": 0.5, "order": [0, 1, 2]}}, TypeError, "order is"),
         ({"precision": "low"}, ValueError, "precision is 'low'"),
         ({"precision": "fast", "int8": True}, ValueError, "fallback=True"),
     ],

@@ -1,16 +1,18 @@
-"""Making a `BlockMask`: from other masks, and by selection. No kernel runs here."""
+"""Making a `BlockMask`: from other masks, and by selection."""
 
 import itertools
 import math
 
 import pytest
 import torch
+from torch._C import DispatchKey
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import flex_attention as flex
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ascend_attn import BlockMask, select_blocks, video_order
-from support.attention import DEVICE, LOWEST, qkv, randn
+from ascend_attn import BlockMask, flash_attention, select_blocks, video_order
+from ascend_attn.sparse.means import block_means
+from support.attention import DEVICE, LOWEST, assert_same_bits, qkv, randn
 from support.blocks import expanded, grid
 
 SMALL = (64, 64)
@@ -116,19 +118,24 @@ def selected(
     kept = torch.zeros(*q.shape[:2], len(rows), len(columns), dtype=torch.bool)
     always = kept.clone() if always is None else always.cpu().expand_as(kept)
     for b, h, i in itertools.product(*map(range, kept.shape[:3])):
-        query = q[b, h, rows[i]].mean(0) * (q.shape[3] ** -0.5 if scale is None else scale)
+        real = torch.ones(k.shape[2], dtype=torch.bool) if keys is None else keys[b].cpu()
+        own = rows[max(i - 1, 0) if causal else i]
+        if keys is not None and (causal or real[own].any()):
+            own = own[real[own]]
+        query = q[b, h, own].mean(0) * (q.shape[3] ** -0.5 if scale is None else scale)
         weights, chosen = {}, set()
         for j, block in enumerate(columns):
-            if (causal and block[0] > rows[i][-1]) or (
-                keys is not None and not keys[b, block].any()
-            ):
+            if (causal and block[0] > rows[i][-1]) or not real[block].any():
                 continue
-            weights[j] = len(block) * math.exp(query @ k[b, h, block].mean(0))
-            meets = block[0] <= rows[i][-1] and i * size[0] < (j + 1) * size[1]
-            if always[b, h, i, j] or (causal and j == 0):
+            is_sink, block = causal and real[: block[0]].sum() < size[1], block[real[block]]
+            weights[j] = len(block) * math.exp(query.nan_to_num() @ k[b, h, block].mean(0))
+            meets = j * size[1] <= rows[i][-1] and i * size[0] < (j + 1) * size[1]
+            if always[b, h, i, j] or is_sink or (causal and i * size[0] == (j + 1) * size[1]):
                 chosen.add(j)
             if meets and (causal or q.shape[2] == k.shape[2]):
                 chosen.add(j)
+            if is_sink or (causal and meets):
+                weights[j] = 0
         for j in sorted(weights, key=weights.get, reverse=True):
             if keep is not None and len(chosen) >= round(keep * len(weights), 6):
                 break
@@ -171,6 +178,105 @@ def test_selection_with_every_option(causal, budget):
     assert torch.equal(mask.keep, selected(q, k, keys=keys, **options))
 
 
+budgets = pytest.mark.parametrize("budget", [{"keep": 0.4}, {"mass": 0.8}], ids=str)
+
+
+def kept_by(q, k, **options):
+    return select_blocks(q, k, block_size=SMALL, **options).keep
+
+
+@budgets
+@pytest.mark.parametrize("causal", [False, True])
+def test_left_padding_changes_no_choice(causal, budget):
+    q, k = blocky(768, 2), blocky(768, 1)
+    keys = torch.arange(768, device=DEVICE)[None] >= 128
+    got = kept_by(q, k, causal=causal, key_mask=keys, **budget)
+    want = kept_by(q[:, :, 128:], k[:, :, 128:], causal=causal, **budget)
+    assert torch.equal(got[:, :, 2:, 2:], want) and not got[..., :2].any()
+
+
+@budgets
+def test_each_sequence_keeps_its_first_real_keys(budget):
+    q, k = blocky(768, 1).abs(), blocky(768, 1)
+    k[:, :, :320] = -k[:, :, :320].abs()
+    keys = torch.arange(768, device=DEVICE) >= torch.tensor([[127], [200]], device=DEVICE)
+    got = kept_by(q, k, causal=True, key_mask=keys, **budget)
+    assert got[0, :, 2:, 1:3].all() and got[1, :, 4:, 3:5].all()
+
+
+@budgets
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("junk", [30.0, math.nan, -math.inf])
+def test_junk_in_the_padding_changes_no_choice(junk, causal, budget):
+    q, k, keys = blocky(650, 2).half(), blocky(650, 1).half(), randn(2, 650) > -0.5
+    options = {"causal": causal, "key_mask": keys, **budget}
+    dirty = (x.masked_fill(~keys[:, None, :, None], junk) for x in (q, k))
+    assert torch.equal(kept_by(*dirty, **options), kept_by(q, k, **options))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("factor", [1e3, -1e4, math.inf])
+@pytest.mark.parametrize("place", [200, 640])
+def test_an_outsized_token_steers_no_mean(place, factor, causal):
+    x = randn(1, 2, 641, 32) + 1
+    want = block_means(x, 64, None, causal)
+    x[:, :, place] *= factor
+    got = block_means(x, 64, None, causal)
+    # It may move its block's sum as far as two usual tokens do, whose norm is about 8.
+    assert ((got.tokens - want.tokens).norm(dim=3) * got.counts).max() < 20
+    assert got.has_outsized[0].nonzero()[:, 1].tolist() == [place // 64] * 2
+    assert not want.has_outsized.any()
+
+
+@budgets
+@pytest.mark.parametrize("factor", [1e4, -1e4])
+def test_outsized_tokens_cost_the_other_rows_no_block(factor, budget):
+    q, k = blocky(130, 2), blocky(1280, 1)
+    want = kept_by(q, k, **budget)
+    q[:, :, 70] *= factor
+    k[:, :, 700] *= factor
+    got = kept_by(q, k, **budget)
+    assert got[..., 700 // 64].all()
+    assert (want & ~got).sum(3).max() <= 2  # The outsized key's block, and a near tie.
+
+
+@budgets
+@pytest.mark.parametrize("size", [SMALL, (128, 64), (64, 256)], ids=str)
+def test_no_token_affects_the_choice_for_an_earlier_row(size, budget):
+    q, k = blocky(1500, 2).requires_grad_(), blocky(1500, 1)
+    want = select_blocks(q, k, causal=True, block_size=size, **budget).keep
+    for start in (640, 1024, 1100):
+        is_later = torch.arange(1500, device=DEVICE)[:, None] >= start
+        changed = (torch.where(is_later, 100 * torch.randn_like(x), x) for x in (q, k))
+        got = select_blocks(*changed, causal=True, block_size=size, **budget).keep
+        rows = start // size[0] + 1
+        assert torch.equal(got[:, :, :rows], want[:, :, :rows]) and not torch.equal(got, want)
+
+
+@pytest.mark.parametrize("options", [{"keep": 0.4}, {"mass": 0.8, "causal": True}], ids=str)
+def test_selection_exports_with_dynamic_lengths(options):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, keys):
+            blocks = select_blocks(q, k, block_size=SMALL, key_mask=keys, **options)
+            dense = BlockMask.from_mask(q[..., :1] > k[..., :1].mT, SMALL)
+            return (
+                blocks.keep,
+                dense.lists,
+                dense.order,
+                flash_attention(q, k, k, block_mask=blocks),
+            )
+
+    def inputs(len_q, len_k):
+        return randn(1, 2, len_q, 16), randn(1, 1, len_k, 16), randn(1, len_k) > -1
+
+    len_q, len_k = torch.export.dims("len_q", "len_k", min=2, max=2**20)
+    shapes = {2: len_q}, {2: len_k}, {1: len_k}
+    exported = torch.export.export(Model(), inputs(130, 300), dynamic_shapes=shapes).module()
+    for lengths in ((5, 256), (70, 70), (65, 9)):
+        given = inputs(*lengths)
+        assert_same_bits(exported(*given), Model()(*given))
+
+
 def test_the_ends_of_the_budgets():
     q, k = 50 * blocky(100, 1), blocky(30 * 64, 1)
 
@@ -208,6 +314,18 @@ def test_building_reads_no_value_on_the_host(name):
         build(*map(mode.from_tensor, tensors))
 
 
+def test_the_real_ops_match_their_fakes():
+    q, k = (blocky(130, heads).transpose(1, 2).contiguous().transpose(1, 2) for heads in (2, 1))
+    ops, keys = torch.ops.ascend_attn, randn(2, 130) > 0
+    for op, args in (
+        (ops._select_blocks, (q, k, None, keys, 0.5, None, True, None, 64, 64)),
+        (ops._select_blocks, (q, k, grid("x..").mT, None, None, 0.5, False, None, 64, 64)),
+        (ops._list_blocks, (q.mT > 0,)),
+        (ops._visible_blocks, (q.mT[:1].expand(3, -1, -1, -1), 64, 64)),
+    ):
+        torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
+
+
 def test_a_flex_mask_without_a_mask_mod_is_not_read_on_the_host():
     blocks = flex.BlockMask.from_kv_blocks(ints([2, 1]), ints([[1, 0], [1, 0]]))
     keep = torch.compile(lambda x: BlockMask.from_flex(x).keep, fullgraph=True, backend="aot_eager")
@@ -229,6 +347,9 @@ class Recorder(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "ascend_attn":  # Record what it does inside.
+            with self:
+                return function._op_dk(DispatchKey.CompositeExplicitAutograd, *args)
         result = function(*args, **(kwargs or {}))
         if not function.is_view:
             self.calls.append((function.overloadpacket.__name__, args, result))
@@ -250,19 +371,12 @@ def test_building_avoids_what_cann_runs_on_the_ai_cpu(name):
             assert args[1] in (-1, args[0].dim() - 1)
 
 
-def test_selection_reads_q_and_k_once_and_copies_neither():
+def test_selection_makes_one_temporary_of_q_and_one_of_k():
     build, (q, k) = builders()["keep"]
     with Recorder() as recorder:
         build(q, k)
-    for x in (q, k):
-        readers = [
-            (op, args[0].numel())
-            for op, args, _ in recorder.calls
-            if isinstance(args[0], torch.Tensor)
-            and args[0].untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
-        ]
-        assert {op for op, _ in readers} == {"mean"}
-        assert sum(size for _, size in readers) == x.numel()
+    made = [x.nbytes for _, _, x in recorder.calls if isinstance(x, torch.Tensor)]
+    assert [size for size in made if size >= k.nbytes] == [q.nbytes, k.nbytes]
 
 
 @pytest.mark.parametrize(
@@ -283,7 +397,26 @@ def select(q=(1, 2, 70, 8), k=(1, 2, 70, 8), **options):
     return select_blocks(randn(*q), randn(*k), **{"keep": 0.5} | options)
 
 
+def vast(*shape):
+    return torch.zeros((), dtype=torch.int32, device=DEVICE).expand(1, 1, *shape)
+
+
+def select_vast(len_q, len_k):
+    q, k = (randn(1).expand(1, 1, length, 8) for length in (len_q, len_k))
+    return select_blocks(q, k, keep=0.5)
+
+
 ERRORS = [
+    (lambda: select_vast(2, 2**30 + 1), ValueError, "q and k .* lengths up to"),
+    (lambda: select_vast(2**30, 2**30), ValueError, "q and k .* blocks in all"),
+    (
+        lambda: BlockMask.from_indices(vast(1, 1), vast(1), lengths=(1, 2**40)),
+        ValueError,
+        "^lengths",
+    ),
+    (lambda: BlockMask.from_indices(vast(2**20, 2**20), vast(2**20)), ValueError, "^indices"),
+    (lambda: BlockMask.from_blocks(grid("x").expand(1, 1, 2**20, 2**20)), ValueError, "^keep"),
+    (lambda: BlockMask.from_mask(randn(1).expand(2**30, 2**30)), ValueError, "^attn_mask"),
     (lambda: BlockMask.from_blocks([[True]]), TypeError, "keep is"),
     (lambda: BlockMask.from_blocks(grid("x").int()), TypeError, "keep has dtype"),
     (lambda: BlockMask.from_blocks(grid("x")[0]), ValueError, "keep has shape"),

@@ -71,5 +71,13 @@ CASES = [
     ("normalize_rows", (COLUMNS, f16(20, 300)), {}, [f16(7, 20)]),
     ("quantize_absmax", (COLUMNS,), {}, (i8(7, 300), f32(7))),
     ("quantize_absmax", (COLUMNS,), {"block": 128}, (i8(7, 300), f32(7, 3))),
+    (
+        "_select_blocks",
+        (Q, K, None, f32(2, 130).bool(), 0.5, None, True, None, 64, 64),
+        {},
+        [f32(2, 6, 1, 3).bool()],
+    ),
+    ("_list_blocks", (f32(2, 6, 3, 2).bool().mT,), {}, (i32(2, 6, 2, 7), i32(25))),
+    ("_visible_blocks", (Q, 64, 64), {}, [f32(2, 6, 1, 2).bool()]),
     ("_no_backward", (Q, "op"), {}, [f16()]),
 ]

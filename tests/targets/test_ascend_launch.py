@@ -301,7 +301,7 @@ def test_every_op_refuses_a_private_format_in_each_of_its_tensors(name, args, op
     op = getattr(torch.ops.ascend_attn, name).default
     with StandInNpu(B3).active() as npu:
         for place, parameter in enumerate(op._schema.arguments[: len(args)]):
-            if args[place] is not None:
+            if isinstance(args[place], (torch.Tensor, list, tuple)):
                 given = tree_map_only(torch.Tensor, torch.clone, args)
                 fractal = tree_leaves(given[place])[-1]
                 npu.storage_format = lambda x, fractal=fractal: 29 if x is fractal else ascend.ND

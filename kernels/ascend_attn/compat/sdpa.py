@@ -65,7 +65,7 @@ def override_sdpa(
         precision: That of `flash_attention`. A call with dropout or gradients stays exact.
         sparse: The share of blocks to keep in long self-attention calls. Or a dict with `keep` or
             `mass`, and optionally `always` and `block_size`, all as for `select_blocks`;
-            `min_length`, 4,096 by default; and `order`, the result of `video_order`.
+            `min_length`, 4,096 by default; and `order`, as from `video_order`.
         fallback: Whether a call that int8 cannot take goes to `flash_attention` and does not raise:
             one with a head size over 256, with dropout, or with an input that needs a gradient.
     """

@@ -67,6 +67,17 @@ class Sparsity(NamedTuple):
         return out if self.order is None else out.index_select(2, self.order[1])
 
 
+def _with_inverse(given: Any) -> tuple[Tensor, Tensor]:
+    """A permutation and its inverse, whatever `given` holds. Nothing is read on the host."""
+    order = given[0] if isinstance(given, (tuple, list)) and len(given) == 2 else given
+    if not isinstance(order, Tensor):
+        raise refuse("sparse's order", given, "a tensor, or the pair that video_order returns")
+    check_like("sparse's order", order, order.device, *INDEX_DTYPES)
+    check_shape("sparse's order", order, "[tokens]", None)
+    inverse = order.float().argsort(stable=True)  # CANN sorts integers on the AI CPU.
+    return inverse.float().argsort(), inverse
+
+
 def checked_sparsity(sparse: Any) -> Sparsity:
     if not isinstance(sparse, Mapping):
         sparse = {"keep": number("sparse", sparse, "the share to keep, a dict or None")}
@@ -77,16 +88,10 @@ def checked_sparsity(sparse: Any) -> Sparsity:
     given = Sparsity(**sparse)
     keep, mass = checked_budget(given.keep, given.mass, "sparse's ")
     check_tensors(0, always=given.always)
-    if given.order is not None:
-        is_pair = isinstance(given.order, (tuple, list)) and len(given.order) == 2
-        if not is_pair or not all(isinstance(x, Tensor) for x in given.order):
-            raise refuse("sparse's order", given.order, "(order, inverse), as from video_order")
-        for x in given.order:
-            check_like("sparse's order", x, given.order[0].device, *INDEX_DTYPES)
-            check_shape("sparse's order", x, "[tokens]", given.order[0].numel())
     return given._replace(
         keep=keep,
         mass=mass,
+        order=None if given.order is None else _with_inverse(given.order),
         block_size=checked_block_size(given.block_size),
         min_length=integer("min_length", given.min_length, "an integer"),
     )

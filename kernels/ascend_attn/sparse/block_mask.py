@@ -8,12 +8,16 @@ from torch import Tensor
 
 from ascend_attn.api.arguments import Window, check_tensors, integer, is_integer, refuse
 from ascend_attn.launchers.blocks import list_blocks
+from ascend_attn.ops.registry import define
 from ascend_attn.problems.checks import FLOAT_DTYPES, INDEX_DTYPES, check_like, check_shape, shown
 from ascend_attn.sparse.flex import read_flex
 from ascend_attn.sparse.grids import (
     checked_block_size,
+    checked_grid,
     count_blocks,
+    grid_of_mask,
     listed_blocks,
+    unguarded,
     visible_blocks,
     with_four_axes,
 )
@@ -58,7 +62,8 @@ class BlockMask:
         block_size, lengths = checked_block_size(block_size), _checked_lengths(lengths)
         axes = "[B or 1, Hq or 1, query blocks, key blocks]" + _for_lengths(lengths)
         check_shape("keep", keep, axes, None, None, *_blocks_of(lengths, block_size))
-        return BlockMask(keep, block_size, *list_blocks(keep), lengths)
+        checked_grid("keep", keep.shape[:2], _spanned(keep, block_size), block_size)
+        return BlockMask(keep, block_size, *unguarded(_list_blocks, keep), lengths)
 
     @staticmethod
     def from_indices(
@@ -80,14 +85,16 @@ class BlockMask:
         check_like("indices", indices, indices.device, *INDEX_DTYPES)
         check_like("counts", counts, indices.device, *INDEX_DTYPES)
         block_size, lengths = checked_block_size(block_size), _checked_lengths(lengths)
-        rows, columns = _blocks_of(lengths, block_size)
+        rows, _ = _blocks_of(lengths, block_size)
         axes = "B or 1, Hq or 1, query blocks"
         check_shape(
             "indices", indices, f"[{axes}, width]{_for_lengths(lengths)}", None, None, rows, None
         )
         check_shape("counts", counts, f"[{axes}]", *indices.shape[:3])
-        keep = listed_blocks(indices, counts, indices.shape[3] if columns is None else columns)
-        return BlockMask.from_blocks(keep, block_size, lengths)
+        source = "indices" if lengths is None else "lengths"
+        spanned = lengths or _spanned(indices, block_size)
+        columns = checked_grid(source, indices.shape[:2], spanned, block_size)[3]
+        return BlockMask.from_blocks(listed_blocks(indices, counts, columns), block_size, lengths)
 
     @staticmethod
     def from_mask(attn_mask: Tensor, block_size: tuple[int, int] = (128, 128)) -> "BlockMask":
@@ -105,8 +112,9 @@ class BlockMask:
                 "to four axes"
             )
         block_size = checked_block_size(block_size)
-        keep = visible_blocks(with_four_axes(attn_mask), block_size)
-        return BlockMask.from_blocks(keep, block_size, (attn_mask.shape[-2], attn_mask.shape[-1]))
+        lengths = attn_mask.shape[-2], attn_mask.shape[-1]
+        keep = unguarded(_visible_blocks, with_four_axes(attn_mask).detach(), *block_size)
+        return BlockMask.from_blocks(keep, block_size, lengths)
 
     @staticmethod
     def from_flex(block_mask: Any) -> "BlockMask":
@@ -131,6 +139,25 @@ class BlockMask:
         )
 
 
+def _empty_tables(keep: Tensor) -> tuple[Tensor, Tensor]:
+    batches, heads, rows, columns = keep.shape
+    lists = keep.new_empty((batches, heads, rows, 2 * columns + 1), dtype=torch.int32)
+    return lists, lists.new_empty(batches * heads * rows + 1)
+
+
+# These are ops, so that a traced graph holds no condition on the lengths.
+_list_blocks = define(
+    "_list_blocks(Tensor keep) -> (Tensor, Tensor)",
+    lambda keep: list_blocks(keep.contiguous()),
+    _empty_tables,
+)
+_visible_blocks = define(
+    "_visible_blocks(Tensor attn_mask, int block_q, int block_k) -> Tensor",
+    visible_blocks,
+    lambda mask, *block_size: mask.new_empty(grid_of_mask(mask, *block_size), dtype=torch.bool),
+)
+
+
 def _checked_lengths(lengths: Any) -> tuple[int, int] | None:
     if lengths is None:
         return None
@@ -140,6 +167,11 @@ def _checked_lengths(lengths: Any) -> tuple[int, int] | None:
     if lengths[0] < 0 or lengths[1] < 0:
         raise ValueError(f"lengths is {shown(lengths)}; neither may be negative")
     return integer("lengths", lengths[0]), integer("lengths", lengths[1])
+
+
+def _spanned(blocks: Tensor, block_size: tuple[int, int]) -> tuple[int, int]:
+    """The lengths that fill the blocks of the last two axes."""
+    return blocks.shape[2] * block_size[0], blocks.shape[3] * block_size[1]
 
 
 def _for_lengths(lengths: tuple[int, int] | None) -> str:

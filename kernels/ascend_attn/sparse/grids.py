@@ -5,15 +5,18 @@ other scatters on the AI CPU.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
-from ascend_attn.api.arguments import is_integer, refuse
+from ascend_attn.api.arguments import is_integer, is_outside, refuse
 from ascend_attn.problems.attention import BLOCK_SIDES
-from ascend_attn.problems.checks import shown
+from ascend_attn.problems.checks import LARGEST_INDEX, shown
+
+_MOST_BLOCKS = 2**32  # Their tables take 36 GB.
 
 
 def checked_block_size(block_size: Any, name: str = "block_size") -> tuple[int, int]:
@@ -29,6 +32,37 @@ def count_blocks(length: int, side: int) -> int:
     return (length + side - 1) // side
 
 
+def checked_grid(
+    source: str, outer: Sequence[int], lengths: Sequence[int], block_size: Sequence[int]
+) -> tuple[int, ...]:
+    """The shape of a grid that has these two first axes. `source` names what gave the sizes."""
+    if is_outside(lengths[0], 0, LARGEST_INDEX) or is_outside(lengths[1], 0, LARGEST_INDEX):
+        raise ValueError(
+            f"{source} would need {lengths[0]} queries and {lengths[1]} keys; accepted: lengths "
+            "up to 2^30"
+        )
+    grid = *outer, count_blocks(lengths[0], block_size[0]), count_blocks(lengths[1], block_size[1])
+    if is_outside(grid[0] * grid[1] * grid[2] * grid[3], 0, _MOST_BLOCKS):
+        raise ValueError(
+            f"{source} would need a mask of {grid} blocks; accepted: up to 2^32 blocks in all"
+        )
+    return grid
+
+
+def unguarded(op: Callable[..., Any], x: Tensor, *others: Any) -> Any:
+    """Call an op that returns a grid, and that is right for any number of blocks.
+
+    `torch.export` asks whether each size of a result is 1. That question alone would make the
+    exported graph refuse the lengths of one block.
+    """
+    is_fake = not torch.compiler.is_dynamo_compiling() and isinstance(x, FakeTensor)
+    shapes = x.fake_mode.shape_env if is_fake else None  # type: ignore[attr-defined]
+    if shapes is None:
+        return op(x, *others)
+    with shapes.suppress_guards():
+        return op(x, *others)
+
+
 def with_four_axes(x: Tensor) -> Tensor:
     return x[(None,) * (4 - x.dim())]
 
@@ -42,18 +76,22 @@ def listed_blocks(indices: Tensor, counts: Tensor, key_blocks: int) -> Tensor:
     return grid.scatter_(-1, torch.where(is_valid, indices, key_blocks).long(), 1)[..., :-1] != 0
 
 
-def visible_blocks(attn_mask: Tensor, block_size: tuple[int, int]) -> Tensor:
+def grid_of_mask(mask: Tensor, height: int, width: int) -> tuple[int, ...]:
+    outer = [1 if mask.stride(axis) == 0 else mask.shape[axis] for axis in (0, 1)]
+    return checked_grid("attn_mask", outer, mask.shape[2:], (height, width))
+
+
+def visible_blocks(mask: Tensor, height: int, width: int) -> Tensor:
     """The blocks with any visible score. An expanded axis of the mask is read once."""
-    mask = attn_mask.detach()
-    shape = [count_blocks(n, side) for n, side in zip(mask.shape[2:], block_size, strict=True)]
+    kept = mask.new_zeros(grid_of_mask(mask, height, width), dtype=torch.bool)
     if mask.numel() == 0:
-        return mask.new_zeros((*mask.shape[:2], *shape), dtype=torch.bool)
+        return kept
     for axis in range(4):
         if mask.stride(axis) == 0:
             mask = mask.narrow(axis, 0, 1)
     largest = torch.any if mask.dtype == torch.bool else torch.amax
-    mask = reduce_blocks(largest, reduce_blocks(largest, mask, 3, block_size[1]), 2, block_size[0])
-    return (mask if mask.dtype == torch.bool else mask != -math.inf).expand(-1, -1, *shape)
+    mask = reduce_blocks(largest, reduce_blocks(largest, mask, 3, width), 2, height)
+    return kept.copy_(mask if mask.dtype == torch.bool else mask != -math.inf)
 
 
 def reduce_blocks(reduce: Callable[..., Tensor], x: Tensor, axis: int, side: int) -> Tensor:

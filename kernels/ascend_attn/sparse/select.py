@@ -8,9 +8,11 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_attn.api.arguments import Layout, check_tensors, named_scale, number, typed
+from ascend_attn.ops.registry import define
 from ascend_attn.problems.checks import (
     FLOAT_DTYPES,
     check_broadcasts,
@@ -20,9 +22,11 @@ from ascend_attn.problems.checks import (
     own_layout,
 )
 from ascend_attn.sparse.block_mask import BlockMask
-from ascend_attn.sparse.grids import checked_block_size, count_blocks, reduce_blocks
+from ascend_attn.sparse.grids import checked_block_size, checked_grid, reduce_blocks, unguarded
+from ascend_attn.sparse.means import block_means
 
 _SLACK = 1e-3  # In blocks. A tenth of 30 blocks is 3, although 0.1 * 30 is a little over 3.
+_HEAD_START = 1e4  # Added to a score, it puts the block before all that lack it.
 
 
 def select_blocks(
@@ -41,7 +45,9 @@ def select_blocks(
     """For each head and query block, keep the key blocks of the largest estimated weight.
 
     The blocks on the diagonal are always kept if the lengths are equal or the call is causal. A
-    causal call also keeps the first key block, which holds a language model's attention sink.
+    causal call also keeps the block before them, and the first block's worth of keys that are not
+    padding, which hold a language model's attention sink. It chooses the others from the tokens
+    before the query block, so no token affects an earlier row.
 
     Args:
         q: [B, Hq, Sq, D].
@@ -54,7 +60,7 @@ def select_blocks(
         scale: That of the attention call. Defaults to D ** -0.5.
         block_size: (queries, keys), each 64, 128, 256 or 512.
         layout: As for `flash_attention`.
-        key_mask: Bool [B or 1, Sk], False for padding. A block of padding alone is not visible.
+        key_mask: Bool [B or 1, Sk], False for padding, which then has no effect on the choice.
             Pass it to the attention call too, as `attn_mask`.
     """
     q, k = _checked_operands(q, k, layout)
@@ -62,7 +68,7 @@ def select_blocks(
     block_size = checked_block_size(block_size)
     causal, scale = typed("causal", causal, bool), named_scale("scale", scale)
     lengths = q.shape[2], k.shape[2]
-    grid = *q.shape[:2], *(count_blocks(*pair) for pair in zip(lengths, block_size, strict=True))
+    grid = checked_grid("q and k", q.shape[:2], lengths, block_size)
     check_tensors(0, always=always, key_mask=key_mask)
     if always is not None:
         check_like("always", always, q.device, torch.bool)
@@ -71,25 +77,9 @@ def select_blocks(
         check_like("key_mask", key_mask, q.device, torch.bool)
         check_shape("key_mask", key_mask, "[B or 1, Sk]", None, lengths[1])
         check_broadcasts("key_mask", key_mask, (q.shape[0], lengths[1]), "[B, Sk]")
-    if 0 in grid:
-        return BlockMask.from_blocks(q.new_zeros(grid, dtype=torch.bool), block_size, lengths)
-
-    scores = _block_scores(q.detach(), k.detach(), scale, block_size)
-    forced, visible = _by_position(lengths, block_size, causal, q.device)
-    if always is not None:
-        forced = always if forced is None else forced | always
-    if key_mask is not None:
-        has_key = reduce_blocks(torch.any, key_mask, 1, block_size[1])[:, None, None]
-        visible = has_key if visible is None else visible & has_key
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -math.inf)
-        forced = None if forced is None else forced & visible
-    kept = (
-        _by_share(scores, forced, visible, keep) if mass is None else _by_mass(scores, forced, mass)
-    )
-    if forced is not None:
-        kept = kept | forced
-    return BlockMask.from_blocks(kept if visible is None else kept & visible, block_size, lengths)
+    options = always, key_mask, keep, mass, causal, scale, *block_size
+    kept = unguarded(_select, q.detach(), k.detach(), *options)
+    return BlockMask.from_blocks(kept, block_size, lengths)
 
 
 def checked_budget(keep: Any, mass: Any, owner: str = "") -> tuple[Any, Any]:
@@ -120,41 +110,94 @@ def _checked_operands(q: Tensor, k: Tensor, layout: str) -> tuple[Tensor, Tensor
     return q, k
 
 
-def _block_scores(q: Tensor, k: Tensor, scale: float | None, block_size: tuple[int, int]) -> Tensor:
-    """The logarithm of each block's estimated weight, in fp32."""
-    # The means stay in the inputs' dtype, since asking for fp32 may convert all of Q and K first.
-    queries = reduce_blocks(torch.mean, q, 2, block_size[0])
-    keys = reduce_blocks(torch.mean, k, 2, block_size[1])
-    queries = queries.float() * (q.shape[3] ** -0.5 if scale is None else scale)
-    grouped = queries.reshape(*k.shape[:2], -1, q.shape[3])
-    scores = (grouped @ keys.float().mT).float().view(*queries.shape[:3], -1)
-    if rest := k.shape[2] % block_size[1]:  # A short block has fewer keys to add up.
-        scores[..., -1] += scores.new_full((), rest / block_size[1]).log()
-    return scores
+def _empty_grid(q: Tensor, k: Tensor, *options: Any) -> Tensor:
+    grid = checked_grid("q and k", q.shape[:2], (q.shape[2], k.shape[2]), options[-2:])
+    return q.new_empty(grid, dtype=torch.bool)
 
 
-def _by_position(
-    lengths: tuple[int, int], block_size: tuple[int, int], causal: bool, device: torch.device
-) -> tuple[Tensor | None, Tensor | None]:
-    """The blocks that are always kept, and the visible ones. `None` is none, and all."""
-    if not causal and lengths[0] != lengths[1]:
-        return None, None
-    first_query = torch.arange(0, lengths[0], block_size[0], device=device)[:, None]
-    first_key = torch.arange(0, lengths[1], block_size[1], device=device)
-    ahead = first_key - first_query
-    has_begun = ahead < block_size[0]
-    diagonal = has_begun & (ahead > -block_size[1])
-    if not causal:
-        return diagonal, None
-    return diagonal | (first_key == 0), has_begun & (first_key < lengths[0])
+def _kept_blocks(
+    q: Tensor,
+    k: Tensor,
+    always: Tensor | None,
+    key_mask: Tensor | None,
+    keep: Any,
+    mass: float | None,
+    causal: bool,
+    scale: float | None,
+    height: int,
+    width: int,
+) -> Tensor:
+    if q.numel() == 0 or k.numel() == 0:
+        return _empty_grid(q, k, height, width)
+    queries = _mean_queries(q, height, key_mask, causal, k.shape[2])
+    queries *= q.shape[3] ** -0.5 if scale is None else scale
+    keys = block_means(k, width, key_mask, causal)
+    with torch.autocast(q.device.type, enabled=False):
+        scores = queries.reshape(*k.shape[:2], -1, q.shape[3]) @ keys.tokens.mT
+    # The logarithm of each block's weight. A block of fewer keys has less to add up.
+    scores += (keys.counts / width).log()[:, :, None]
+    # An outsized key takes all the weight of some queries, which no mean can show.
+    is_urgent = keys.has_outsized[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1)
+    is_urgent = is_urgent.flatten(1, 2)[:, :, None]
+    scores = scores.view(*queries.shape[:3], -1)
+
+    has_key = keys.counts[:, :, None] > 0
+    forced, visible = None, None if key_mask is None else has_key
+    if causal or q.shape[2] == k.shape[2]:
+        first_query = torch.arange(0, q.shape[2], height, device=q.device)[:, None]
+        first_key = torch.arange(0, k.shape[2], width, device=q.device)
+        ahead = first_key - first_query
+        forced = (ahead < height) & (ahead > -width)
+    if causal:
+        visible = has_key & (ahead < height) & (first_key < q.shape[2])
+        is_first = (keys.counts.cumsum(2) - keys.counts)[:, :, None] < width
+        # The diagonal holds later tokens, and the sink's mean says little about its weight.
+        scores.masked_fill_(is_first | (ahead > -width), -math.inf)
+        forced = is_first | (ahead >= -width)
+    if always is not None:
+        forced = always if forced is None else forced | always
+    if mass is not None:
+        forced = is_urgent if forced is None else forced | is_urgent
+    if forced is not None and visible is not None:
+        forced = forced & visible
+
+    if mass is None:
+        kept = _by_share(scores.add_(is_urgent * _HEAD_START), forced, visible, keep)
+    else:
+        kept = _by_mass(scores, forced, mass)
+    if forced is not None:
+        kept |= forced
+    return kept if visible is None else kept.bitwise_and_(visible)
+
+
+# An op, so that a traced graph holds no condition on the lengths.
+_select = define(
+    "_select_blocks(Tensor q, Tensor k, Tensor? always, Tensor? key_mask, float? keep, "
+    "float? mass, bool causal, float? scale, int block_q, int block_k) -> Tensor",
+    _kept_blocks,
+    _empty_grid,
+)
+
+
+def _mean_queries(q: Tensor, side: int, key_mask: Tensor | None, causal: bool, keys: int) -> Tensor:
+    """What stands for each block of queries. With `causal`, it is the mean of the block before."""
+    is_real = None
+    if key_mask is not None and causal:  # Query i is token i, so it is padding if key i is.
+        is_real = F.pad(key_mask.float(), (0, q.shape[2] - keys), value=1.0) > 0
+    elif key_mask is not None and q.shape[2] == keys:
+        # Equal lengths may be chance, so a block that seems to be all padding keeps its queries.
+        is_empty = ~reduce_blocks(torch.any, key_mask, 1, side)
+        is_real = key_mask | is_empty[..., None].expand(-1, -1, side).flatten(1)[:, :keys]
+    means = block_means(q, side, is_real, causal).tokens
+    return F.pad(means, (0, 0, 1, 0))[:, :, :-1] if causal else means
 
 
 def _by_share(scores: Tensor, forced: Tensor | None, visible: Tensor | None, keep: float) -> Tensor:
     if forced is not None:
-        scores = scores.masked_fill(forced, math.inf)
+        scores.masked_fill_(forced, math.inf)
     most = max(1, math.ceil(keep * scores.shape[3] - _SLACK))
     best = scores.topk(most, sorted=visible is not None).indices
-    kept = torch.zeros_like(scores, dtype=torch.int8)
+    kept = scores.new_zeros(scores.shape, dtype=torch.int8)
     if visible is None:
         return kept.scatter_(3, best, 1) != 0
     wanted = (keep * visible.float().sum(-1, keepdim=True) - _SLACK).clamp(min=1)
@@ -166,7 +209,7 @@ def _by_mass(scores: Tensor, forced: Tensor | None, mass: float) -> Tensor:
     """Drops the lightest blocks, so that a mass of 1 keeps even those whose weight rounds to 0."""
     weights = scores.softmax(3)
     if forced is not None:
-        weights = weights.masked_fill(forced, 1.0)
+        weights.masked_fill_(forced, 1.0)
     rising, blocks = weights.sort(3)
     is_dropped = rising.cumsum(3) < min(1 - mass, 0.9999)  # The heaviest block always stays.
     return (

@@ -194,7 +194,7 @@ def test_packed_training_matches_each_document_alone(kind, reentrant, with_lengt
     inputs = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in inputs.items()}
     ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     with recorded() as calls:
-        loss = ours(**inputs, use_cache=False).loss
+        loss = ours(**inputs).loss
         loss.backward()
 
     alone = [torch.tensor([ids], device=DEVICE) for ids in documents]
@@ -218,6 +218,44 @@ def test_several_packed_rows(implementation):
     assert calls[0].args[3].tolist() == [0, 3, 7, 14]
     error = reference.relative_error(got, eager(**inputs, use_cache=False).logits.double())
     assert error < (0.03 if is_int8 else 1e-5)
+
+
+def flattened(*lengths):
+    documents = [torch.randint(3, 50, (1, length), device=DEVICE) for length in lengths]
+    inputs = transformers.DataCollatorWithFlattening()([{"input_ids": x[0]} for x in documents])
+    return documents, {name: inputs[name].to(DEVICE) for name in ("input_ids", "position_ids")}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        *((kind, "plain") for kind in ("llama", "gemma2", "llama4_text", "eurobert")),
+        ("llama", "mask_of_ones"),
+        ("llama", "compiled"),
+    ],
+)
+def test_documents_stay_apart_under_the_default_settings(kind, how):
+    ours, eager = pair(kind, auto="AutoModel")
+    documents, inputs = flattened(4, 1, 5)
+    if how == "mask_of_ones":
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    if how == "compiled":
+        ours = torch.compile(ours, fullgraph=True, backend="eager")
+    assert_close(ours(**inputs)[0], torch.cat([eager(ids)[0] for ids in documents], 1))
+
+
+@torch.no_grad()
+def test_a_gap_in_the_positions_starts_no_document():
+    ours, eager = pair("llama")
+    inputs = flattened(6)[1] | {"position_ids": torch.tensor([[2, 3, 9, 9, 7, 8]], device=DEVICE)}
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
+def test_a_static_cache_refuses_documents():
+    ours, _ = pair("llama")
+    with pytest.raises(ValueError, match="several documents"):
+        ours(**flattened(3, 2)[1], cache=transformers.StaticCache(ours.config, 9))
 
 
 @torch.no_grad()

@@ -43,6 +43,7 @@ MODELS = {
     "modernbert": {**MIXED, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
     "t5": {"d_kv": 16, "d_ff": 32, "num_layers": 1, "num_decoder_layers": 1},
     "bloom": {},
+    "eurobert": {"mask_token_id": 2},
     "diffllama": {"num_key_value_heads": 2},
     "deepseek_v3": LATENT,
     "deepseek_v32": {**LATENT, "index_topk": 3, "index_head_dim": 16, "index_n_heads": 8},

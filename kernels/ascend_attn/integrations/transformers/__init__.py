@@ -4,7 +4,7 @@ import functools
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ascend_attn.integrations.transformers import batching, towers
+from ascend_attn.integrations.transformers import batching, documents, towers
 from ascend_attn.integrations.transformers.attention import float_forward, int8_forward
 from ascend_attn.integrations.transformers.masks import make_mask
 
@@ -24,10 +24,11 @@ def register() -> None:
 
 @functools.cache
 def _open_packed_routes() -> None:
-    """transformers keeps two routes for names with "flash" in them, and has no hook for either.
+    """transformers keeps three routes for names with "flash" in them, and has no hook for any.
 
     Such a name would cost more than it gives: transformers would then refuse image masks, chunked
     attention and compiled decoding, and would try to load a kernel of that name.
     """
     batching.install(_FORWARDS)
+    documents.install(_FORWARDS)
     towers.install(_FORWARDS)

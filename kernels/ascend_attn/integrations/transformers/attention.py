@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
 import ascend_attn
-from ascend_attn.integrations.transformers import batching, verl
+from ascend_attn.integrations.transformers import batching, documents, verl
 from ascend_attn.integrations.transformers.masks import LazyMask, Pattern, sliding
 
 # What a model can ask of its attention function that these kernels do not compute.
@@ -52,6 +53,8 @@ def _attend(
         return verl.ulysses_attention(attend, q, k, v, kwargs["position_ids"], options)
 
     pattern, mask = _visibility(module, attention_mask, len_q, kwargs)
+    if not has_boundaries and mask is None and 1 < len_q == len_k:
+        pattern = _with_documents(pattern, batch, len_q, kwargs)
     if kwargs.get("indices") is not None:
         selected = _selected(kwargs["indices"], len_k)
         if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
@@ -127,6 +130,17 @@ def _visibility(
     if mask is not None or len_q == 1:
         return _NO_PATTERN, mask
     return _unmasked_pattern(module, kwargs), None
+
+
+def _with_documents(pattern: Pattern, batch: int, length: int, kwargs: dict[str, Any]) -> Pattern:
+    """Some encoders, such as EuroBERT, pass `position_ids` to attention and not to their masks."""
+    positions = kwargs.get("position_ids")
+    if pattern.causal or pattern.cu_seqlens is not None or _extra_masks(kwargs):
+        return pattern
+    if positions is None or positions.shape[1:] != (length,) or is_tracing(positions):
+        return pattern
+    starts = documents.find_starts(positions, batch)
+    return pattern if starts is None else pattern._replace(cu_seqlens=documents.boundaries(starts))
 
 
 def _unmasked_pattern(module: torch.nn.Module, kwargs: dict[str, Any]) -> Pattern:

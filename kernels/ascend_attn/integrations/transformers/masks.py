@@ -10,6 +10,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from ascend_attn.integrations.transformers import verl
+from ascend_attn.integrations.transformers.documents import boundaries
 
 
 class Pattern(NamedTuple):
@@ -188,8 +189,7 @@ def _packed(request: dict[str, Any]) -> Pattern | None:
         return None
     causal = names[-1] == "causal_mask_function"
     documents = arguments["packed_sequence_mask"]
-    is_first = documents.diff(prepend=documents[:, :1] - 1).flatten() != 0
-    cu_seqlens = torch.cat([is_first, is_first.new_ones(1)]).nonzero()[:, 0].int()
+    cu_seqlens = boundaries(documents.diff(prepend=documents[:, :1] - 1) != 0)
     window = sliding(terms[0][1].get("sliding_window"), causal)
     return Pattern(causal, window, cu_seqlens=cu_seqlens)
 

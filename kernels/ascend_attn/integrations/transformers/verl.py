@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ascend_attn.integrations.transformers.documents import boundaries
+
 
 def _ulysses() -> Any:
     """The key has to be a literal, or torch.compile would compile again after every import."""
@@ -65,9 +67,8 @@ def ulysses_attention(
     dist.all_gather(slices, positions, group=group)
     positions = torch.cat(slices, 1)
     # A document starts wherever a position is not one more than the last, as in transformers.
-    is_first = positions.diff(prepend=positions[:, :1]).flatten() != 1
-    boundaries = torch.cat([is_first, is_first.new_ones(1)]).nonzero()[:, 0].int()
+    cu_seqlens = boundaries(positions.diff(prepend=positions[:, :1]) != 1)
 
     q, k, v = (ulysses.gather_seq_scatter_heads(x, seq_dim=1, head_dim=2) for x in (q, k, v))
-    out = attend(q, k, v, boundaries, boundaries, options)
+    out = attend(q, k, v, cu_seqlens, cu_seqlens, options)
     return ulysses.gather_heads_scatter_seq(out, seq_dim=1, head_dim=2)

@@ -1,0 +1,71 @@
+"""Finding the documents of a packed batch in its `position_ids`, as flash attention does."""
+
+import functools
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+
+def find_starts(positions: Tensor, batch: int) -> Tensor | None:
+    """Bool [B, S]: where a document starts. It is `None` if each row holds only one.
+
+    A document starts at each of a row's lowest positions. So a mere gap does not start one.
+    """
+    starts = (positions == positions.amin(1, keepdim=True)).expand(batch, -1)
+    if not is_tracing(starts) and not starts[:, 1:].any():
+        return None
+    return torch.cat([torch.ones_like(starts[:, :1]), starts[:, 1:]], 1)
+
+
+def boundaries(starts: Tensor) -> Tensor:
+    """The `cu_seqlens` of the flattened batch."""
+    return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0].int()
+
+
+def install(names: Collection[str]) -> None:
+    """transformers' masks look for documents only with no cache and no `attention_mask`.
+
+    Most models make a cache by default, so for our names they must also look beside an empty one.
+    """
+    preprocess = masking_utils._preprocess_mask_arguments
+    parameters = list(inspect.signature(preprocess).parameters)
+
+    @functools.wraps(preprocess)
+    def with_documents(*args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        is_done, mask, documents, *sizes = preprocess(*args, **kwargs)
+        if not is_done and documents is None and given["config"]._attn_implementation in names:
+            documents = _documents(given, given[parameters[1]].shape[:2], mask, sizes)
+        return is_done, mask, documents, *sizes
+
+    masking_utils._preprocess_mask_arguments = with_documents
+
+
+def _documents(
+    given: dict[str, Any], shape: torch.Size, mask: Tensor | None, sizes: list[Any]
+) -> Tensor | None:
+    """The number of each token's document. Padding and cached tokens both rule documents out."""
+    positions, cache = given.get("position_ids"), given.get("cache", given.get("past_key_values"))
+    if shape[1] == 1 or positions is None or positions.shape[1:] != shape[1:]:
+        return None
+    if (mask is None and cache is None) or given.get("encoder_hidden_states") is not None:
+        return None  # transformers has looked, or the keys are another sequence's.
+    has_other_keys = sizes[1 if len(sizes) > 2 else 0] != shape[1]  # Early releases give two sizes.
+    if is_tracing(positions) and (mask is not None or has_other_keys):
+        return None
+    starts = find_starts(positions, shape[0])
+    if starts is None or (mask is not None and not mask.all()):
+        return None
+    if not has_other_keys:
+        return starts.float().cumsum(1).long() - 1
+    if cache is not None and cache.get_seq_length() == 0:
+        raise ValueError(
+            "position_ids mark several documents in a row, which a static cache cannot hold; pass "
+            "use_cache=False"
+        )
+    return None

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from ascend_attn import compat
+from ascend_attn import compat, merge_attention
 from ascend_attn.tools import reference
 from support.attention import DEVICE, assert_same_bits, randn
 from support.calls import recorded
@@ -114,6 +114,23 @@ def test_packed_forms_forward_and_backward(attend):
     assert_close(*(torch.autograd.grad(out.square().sum(), qkv)[0] for out in (got, want)))
 
 
+@pytest.mark.parametrize(("sides", "window"), [((65, 40), None), ((2, 2), None), ((2, 1), (2, 1))])
+def test_a_window_side_as_long_as_the_keys_is_unbounded(sides, window):
+    q, (k, v) = randn(1, 70, 1, 16), randn(2, 1, 2, 1, 16)
+    want, options = exact(q, k, v, window=window)[0], {"window_size": sides}
+    packed = ints([0, 70]), ints([0, 2]), 70, 2
+    pages = (torch.cat([x] * 8, 1) for x in (k, v))
+    for got in (
+        compat.flash_attn_func(q, k, v, **options),
+        compat.flash_attn_varlen_func(q[0], k[0], v[0], *packed, **options)[None],
+        compat.flash_attn_varlen_func(q[0], *pages, *packed, block_table=ints([[0]]), **options)[
+            None
+        ],
+        compat.flash_attn_with_kvcache(q, k, v, **options),
+    ):
+        assert_close(got, want)
+
+
 def test_dropout_reaches_both_kernels():
     q, v = torch.zeros(32, 1, 32, device=DEVICE), torch.eye(32, device=DEVICE)[:, None]
     cu = ints([0, 32])
@@ -122,6 +139,20 @@ def test_dropout_reaches_both_kernels():
         compat.flash_attn_varlen_func(q, q, v, cu, cu, 32, 32, 0.25),
     ):
         assert float((weights == 0).float().mean()) == pytest.approx(0.25, abs=0.05)
+
+
+def test_parts_with_empty_rows_merge():
+    q, k, v = randn(3, 1, 6, 1, 16)
+    parts = [
+        compat.flash_attn_func(q, k[:, 4:], v[:, 4:], causal=True, return_attn_probs=True)[:2],
+        compat.flash_attn_func(q, k[:, :4], v[:, :4], return_attn_probs=True)[:2],
+    ]
+    assert parts[0][1].isposinf().any()
+    out, lse = merge_attention(*zip(*parts, strict=True), layout="BSHD")
+    seen = torch.arange(6, device=DEVICE) <= torch.arange(6, device=DEVICE).clamp(min=3)[:, None]
+    want, want_lse = reference.attention(q, k, v, seen, layout="BSHD")
+    assert_close(out, want)
+    assert_close(lse, want_lse)
 
 
 def test_varlen_over_a_paged_cache():
@@ -200,6 +231,20 @@ def test_kvcache_without_new_tokens(length):
         out = compat.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, num_splits=2)
     assert_close(out, exact(q, k[:, :length], v[:, :length])[0])
     assert calls[0].options["num_splits"] == 2
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_an_integer_length_must_leave_room_for_the_new_tokens(paged):
+    new, caches = randn(1, 4, 1, 16), torch.zeros(2, 2, 16 if paged else 32, 1, 16, device=DEVICE)
+    options = {"block_table": ints([[1, 0]])} if paged else {}
+    for length in (29, 30, -1):
+        with pytest.raises(ValueError, match=f"cache_seqlens is {length}.* 4 new .* 32"):
+            compat.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=length, **options)
+    with pytest.raises(ValueError, match="cache_seqlens is 33"):
+        compat.flash_attn_with_kvcache(new, *caches, cache_seqlens=33, **options)
+    assert not caches.any()
+    compat.flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=28, **options)
+    assert_same_bits(caches[0, 0, -4:], new[0])
 
 
 def test_a_full_request_does_not_write_into_the_next():

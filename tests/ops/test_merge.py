@@ -77,6 +77,18 @@ def test_empty_parts_are_ignored_whatever_they_hold(backend):
     assert not d_lses[:, 0, 0][absent].any()
 
 
+def test_an_lse_of_plus_infinity_is_an_empty_part_too():
+    outs, lses = parts(2, 1, 1, 4, 16)
+    absent = torch.tensor([[[[1, 1, 0, 0]]], [[[1, 0, 1, 0]]]], device=DEVICE).bool()
+    outs[absent], seeds = math.nan, (randn(1, 1, 4, 16), randn(1, 1, 4))
+    got, want = (
+        with_gradients(merge_attention, outs, lses.masked_fill(absent, mark), *seeds)
+        for mark in (math.inf, -math.inf)
+    )
+    assert got[0].isfinite().all()
+    assert_same_bits(got, want)
+
+
 @pytest.mark.parametrize("shift", [-1e4, 1e4])
 def test_large_lses(shift):
     outs, lses = parts(3, 1, 1, 9, 64)

@@ -37,8 +37,8 @@ def merge_attention(
 ) -> tuple[Tensor, Tensor]:
     """Combine attention of the same queries over disjoint sets of keys. Differentiable.
 
-    A part whose LSE is -inf is ignored, whatever its output holds. A row that is empty in every
-    part gives zeros and -inf. Give sinks to one part only.
+    A part whose LSE is -inf, or flash-attn's +inf, is ignored, whatever its output holds. A row
+    that is empty in every part gives zeros and -inf. Give sinks to one part only.
 
     Args:
         outs: Each part's output. Parts that are already stacked on a first axis are not copied.

@@ -51,6 +51,16 @@ def score_options(
     }
 
 
+def _open_past_the_keys(options: dict[str, Any], len_q: Any, len_k: Any) -> None:
+    """flash-attn 2 reads a side of Sk or more as unbounded.
+
+    Only a right side of that size can hide a key, and only from more queries than there are keys.
+    """
+    left, right = options["window"]
+    if right and is_integer(len_q) and is_integer(len_k) and len_q > len_k and right >= len_k:
+        options["window"] = left, None
+
+
 def their_lse(lse: Tensor) -> Tensor:
     """flash-attn marks a row with no visible key by +inf."""
     return lse.masked_fill(lse == -math.inf, math.inf)
@@ -97,6 +107,9 @@ def flash_attn_func(
     """
     _check_no_probabilities(dropout_p, return_attn_probs)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    check_tensors(2, q=q, k=k)
+    if q.dim() == k.dim() == 4:
+        _open_past_the_keys(options, q.shape[1], k.shape[1])
     out, lse = ascend_attn.flash_attention(
         q, k, v, align="bottom_right", dropout_p=dropout_p, layout="BSHD", **options
     )
@@ -125,9 +138,11 @@ def flash_attn_varlen_func(
     _check_no_probabilities(dropout_p, return_attn_probs)
     check_tensors(2, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if block_table is None or options["window"][1]:
+        max_seqlen_q, max_seqlen_k = on_host(max_seqlen_q), on_host(max_seqlen_k)
+        _open_past_the_keys(options, max_seqlen_q, max_seqlen_k)
     if block_table is None:
-        options.update(max_seqlen_q=on_host(max_seqlen_q), max_seqlen_k=on_host(max_seqlen_k))
-        options.update(dropout_p=dropout_p)
+        options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, dropout_p=dropout_p)
         out, lse = ascend_attn.flash_attention_varlen(
             q, k, v, cu_seqlens_q, cu_seqlens_k, align="bottom_right", **options
         )

@@ -104,7 +104,15 @@ def flash_attn_with_kvcache(
     _check_indices(batch, 1, rotary_seqlens=rotary_seqlens)
     _check_indices(batch, 2, **named_table)
     capacity = page_size * (1 if table is None else table.shape[1])
-    lengths = _lengths(capacity if cache_seqlens is None else cache_seqlens, batch, q.device)
+    if k is not None and v is not None:
+        _check_new(k, v, batch, cu_seqlens_k_new)
+    # The host knows only how many new tokens there are in a batch that is not packed.
+    added = k.shape[1] if k is not None and cu_seqlens_k_new is None else 0
+    lengths = _lengths(cache_seqlens, added, capacity, batch, q.device)
+    third = (qv, page_table, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens)
+    is_third = chunk > 0 or any(x is not None for x in third)
+    if not is_third:  # flash-attn 2 reads a side of the cache's size or more as unbounded.
+        options["window"] = tuple(None if n and n >= capacity else n for n in options["window"])
     if cache_batch_idx is not None:  # Choosing rows of a cache is paging with one page for each.
         table = cache_batch_idx[:, None]
     elif table is None:
@@ -113,7 +121,6 @@ def flash_attn_with_kvcache(
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
 
     if k is not None and v is not None:
-        _check_new(k, v, batch, cu_seqlens_k_new)
         new = Tokens.of(k, cu_seqlens_k_new)
         if rotary_cos is not None and rotary_sin is not None:
             _check_rotary(rotary_cos, rotary_sin, capacity, q.shape[-1])
@@ -124,7 +131,7 @@ def flash_attn_with_kvcache(
             k = rotate(k, rotary_cos, rotary_sin, new.positions(first), rotary_interleaved)
         places = slots(new, lengths, table, page_size)
         ascend_attn.append_kv(k.detach(), v.detach(), k_cache, v_cache, places)
-        lengths = lengths + (k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
+        lengths = lengths + (added if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
 
     if cache_batch_idx is not None and (is_packed or page_size % PAGE_MULTIPLE):
         exists, rows = within(cache_batch_idx, k_cache.shape[0])
@@ -134,8 +141,7 @@ def flash_attn_with_kvcache(
     if not return_softmax_lse:
         return out
     # A row with no visible key has +inf in flash-attn 2, and -inf in flash-attn 3.
-    third = (qv, page_table, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens)
-    return out, lse if chunk or any(x is not None for x in third) else their_lse(lse)
+    return out, lse if is_third else their_lse(lse)
 
 
 class _Call(NamedTuple):
@@ -201,10 +207,14 @@ def _packed(call: _Call, spans: Spans) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _lengths(given: Any, batch: int, device: torch.device) -> Tensor:
+def _lengths(given: Any, added: int, capacity: int, batch: int, device: torch.device) -> Tensor:
+    given = capacity if given is None else given
     if is_integer(given):
-        if is_outside(given, -(2**31), 2**31 - 1):
-            raise ValueError(f"cache_seqlens is {shown(given)}; accepted: what fits in int32")
+        if given < 0 or given + added > capacity:
+            raise ValueError(
+                f"cache_seqlens is {shown(given)}; accepted: 0 or more, with room for {added} new "
+                f"tokens within the {capacity} that a request can hold"
+            )
         return torch.full((batch,), given, dtype=torch.int32, device=device)
     _check_indices(batch, 1, cache_seqlens=given)
     return given

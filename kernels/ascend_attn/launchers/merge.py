@@ -92,10 +92,15 @@ def _reorder(lse: Tensor, layout: str) -> Tensor:
     return (lse if layout == "BHSD" else lse.mT).contiguous()
 
 
+def _scores(lses: Tensor, layout: str) -> Tensor:
+    """flash-attn and torch_npu mark an empty row by +inf, and the kernels by -inf."""
+    return _reorder(lses.masked_fill(lses == math.inf, -math.inf), layout)
+
+
 def merge_attention(outs: Tensor, lses: Tensor, *, layout: str = "BHSD") -> Result:
     check_merge(outs, lses, layout)
     out, lse = outs.new_empty(outs.shape[1:]), lses.new_empty(outs.shape[1:-1])
-    merge_parts(outs.contiguous(), _reorder(lses, layout), out, lse)
+    merge_parts(outs.contiguous(), _scores(lses, layout), out, lse)
     return out, _reorder(lse, layout)
 
 
@@ -107,6 +112,6 @@ def merge_attention_backward(
         check_like(name, given, outs.device, parts.dtype)
         check_shape(name, given, "that of one part", *parts.shape[1:])
     d_outs, d_lses = outs.new_empty(outs.shape), lses.new_empty(outs.shape[:-1])
-    inputs = outs.contiguous(), _reorder(lses, layout), d_out.contiguous(), _reorder(d_lse, layout)
+    inputs = outs.contiguous(), _scores(lses, layout), d_out.contiguous(), _reorder(d_lse, layout)
     _gradients(*inputs, d_outs, d_lses)
     return d_outs, _reorder(d_lses, layout)

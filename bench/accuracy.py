@@ -22,7 +22,11 @@ TEXT_MODELS = (
     "google-bert/bert-base-uncased",
 )
 VISION_MODEL = "google/vit-base-patch16-224"
-RIVALS = {"int8": "comfy-kitchen", "int8, float PV": "SageAttention 1", "fast": "int8"}
+RIVALS = {
+    "int8, int8 PV": "comfy-kitchen",
+    "int8, float PV": "SageAttention 1",
+    "fast": "int8, int8 PV",
+}
 
 
 def photograph() -> torch.Tensor:

@@ -44,8 +44,8 @@ def dense_calls() -> Iterator[tuple[str, Call]]:
     yield "bool key mask", functools.partial(flash, keep)
     yield "causal", functools.partial(flash, causal=True)
     yield 'precision="fast"', functools.partial(flash, precision="fast")
-    yield 'int8, pv="float"', functools.partial(int8, pv="float")
     yield "int8", int8
+    yield 'int8, pv="int8"', functools.partial(int8, pv="int8")
 
 
 def sparse_calls() -> Iterator[tuple[str, Call]]:

@@ -60,7 +60,9 @@ def available() -> dict[str, Attend]:
         "fast": lambda q, k, v, causal: ascend_attn.flash_attention(
             q, k, v, causal=causal, precision="fast"
         ),
-        "int8": lambda q, k, v, causal: ascend_attn.int8_attention(q, k, v, causal=causal),
+        "int8, int8 PV": lambda q, k, v, causal: ascend_attn.int8_attention(
+            q, k, v, causal=causal, pv="int8"
+        ),
         "int8, float PV": lambda q, k, v, causal: ascend_attn.int8_attention(
             q, k, v, causal=causal, pv="float"
         ),

@@ -26,7 +26,7 @@ from ascend_attn.tools.timing import device_name, median_seconds
 Shape = tuple[int, int, int, int]
 GPU = torch.device("cuda", 0)
 FLOAT = ("flash", "fast", "flash SDPA", "cuDNN SDPA", "FlexAttention")
-INT8 = ("int8", "int8, float PV", "comfy-kitchen", "SageAttention 1")
+INT8 = ("int8, float PV", "int8, int8 PV", "comfy-kitchen", "SageAttention 1")
 # 32k tokens of a model 2,048 wide.
 GRID = [
     ((2**15 // length, 2048 // dim, length, dim), causal)

@@ -50,9 +50,9 @@ SIGNATURES = {
     "scaled_dot_product_attention": "query key value attn_mask=None dropout_p=0.0 "
     "is_causal=False scale=None enable_gqa=False",
     "sageattn": "q k v tensor_layout='HND' is_causal=False sm_scale=None return_lse=False "
-    "attn_mask=None dropout_p=0.0 scale=None pv='int8' smooth_k=True",
+    "attn_mask=None dropout_p=0.0 scale=None pv=None smooth_k=True",
     "sageattn_varlen": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k is_causal=False "
-    "sm_scale=None smooth_k=True pv='int8'",
+    "sm_scale=None smooth_k=True pv=None",
 }
 
 

@@ -7,10 +7,20 @@ import weakref
 import pytest
 import torch
 
-from ascend_attn import int8_attention, int8_attention_prequantized, quantize_kv
+from ascend_attn import (
+    devices,
+    int8_attention,
+    int8_attention_prequantized,
+    int8_attention_varlen,
+    quantize_kv,
+)
+from ascend_attn.compat import override_sdpa, sageattn, sageattn_varlen
+from ascend_attn.devices.cuda import cuda_target
 from ascend_attn.tools import activations, reference
 from ascend_attn.tools.workloads.attention import INT8_TOLERANCE
 from support.attention import DEVICE, DTYPES, assert_same_bits, check_int8, qkv, randn
+from support.gradients import offsets
+from support.strict import strict
 
 both_modes = pytest.mark.parametrize("pv", ["int8", "float"])
 
@@ -31,6 +41,31 @@ def test_dtypes(pv, dtype):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_float_pv_is_more_accurate(backend, dim):
     check_int8(*qkv(70, 300, dim), pv="float", tolerance=0.012)
+
+
+def by_default(q, k, v):
+    """Every way to reach int8 attention without naming `pv`."""
+    starts, rows = offsets([q.shape[2]]), [x[0].transpose(0, 1) for x in (q, k, v)]
+    with override_sdpa(int8=True):
+        yield torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    yield int8_attention(q, k, v)
+    yield torch.ops.ascend_attn.int8_attention(q, k, v)[0]
+    yield int8_attention_prequantized(q, quantize_kv(k, v))
+    yield sageattn(q, k, v)
+    yield int8_attention_varlen(*rows, starts, starts).transpose(0, 1)[None]
+    yield sageattn_varlen(*rows, starts, starts, 20, 20).transpose(0, 1)[None]
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the interpreter stands in for each device")
+@pytest.mark.parametrize(
+    ("capability", "pv"), [(None, "float"), (80, "int8"), (89, "int8"), (90, "float")]
+)
+def test_the_default_pv_follows_the_device(capability, pv):
+    q, k, v = qkv(20, 20)
+    with devices.using(strict(capability and cuda_target(capability, 2), descriptors=False)):
+        want = int8_attention(q, k, v, pv=pv)
+        for out in by_default(q, k, v):
+            assert_same_bits(out, want)
 
 
 @pytest.mark.parametrize("dim", [64, 128])

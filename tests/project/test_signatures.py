@@ -20,10 +20,10 @@ SIGNATURES = {
     "precision='exact', block_mask=None)",
     "flash_attention_varlen": f"({PACKED}, {GEOMETRY}, softcap=None, alibi_slopes=None, "
     "sinks=None, dropout_p=0.0, p_format=None, return_lse=False, precision='exact')",
-    "int8_attention_varlen": f"({PACKED}, {GEOMETRY}, pv='int8', return_lse=False)",
-    "int8_attention": f"(q, k, v, attn_mask=None, *, {GEOMETRY}, pv='int8', layout='BHSD', "
+    "int8_attention_varlen": f"({PACKED}, {GEOMETRY}, pv=None, return_lse=False)",
+    "int8_attention": f"(q, k, v, attn_mask=None, *, {GEOMETRY}, pv=None, layout='BHSD', "
     "return_lse=False, block_mask=None)",
-    "quantize_kv": "(k, v, key_mask=None, *, pv='int8', layout='BHSD')",
+    "quantize_kv": "(k, v, key_mask=None, *, pv=None, layout='BHSD')",
     "int8_attention_prequantized": f"(q, kv, attn_mask=None, *, {GEOMETRY}, layout='BHSD', "
     "return_lse=False)",
     "warmup": "(function, *args, **options)",
@@ -59,11 +59,11 @@ SCHEMAS = {
     "flash_attention_varlen": f"({OP_FLASH_VARLEN}, {OP_WEIGHTS}) -> (Tensor, Tensor)",
     "flash_attention_varlen_backward": f"({OP_RESULTS}, {OP_FLASH_VARLEN}, bool all_keys=False) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
-    "int8_attention_varlen": f'({OP_PACKED}, *, {OP_PACKED_GEOMETRY}, str pv="int8") '
+    "int8_attention_varlen": f"({OP_PACKED}, *, {OP_PACKED_GEOMETRY}, str? pv=None) "
     "-> (Tensor, Tensor)",
     "int8_attention": f"(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, {OP_BLOCKS}, "
-    f'*, {OP_GEOMETRY}, str pv="int8", {OP_SIDES}) -> (Tensor, Tensor)',
-    "quantize_kv": '(Tensor k, Tensor v, Tensor? key_mask=None, *, str pv="int8", '
+    f"*, {OP_GEOMETRY}, str? pv=None, {OP_SIDES}) -> (Tensor, Tensor)",
+    "quantize_kv": '(Tensor k, Tensor v, Tensor? key_mask=None, *, str? pv="int8", '
     'str layout="BHSD") -> Tensor[]',
     "int8_attention_prequantized": "(Tensor q, Tensor[] kv, Tensor? attn_mask=None, "
     f"*, {OP_GEOMETRY}) -> (Tensor, Tensor)",

@@ -81,6 +81,12 @@ def typed(name: str, value: Any, kind: type) -> Any:
     return value
 
 
+def second_dot(pv: Any) -> Any:
+    if pv is not None and not isinstance(pv, str):
+        raise refuse("pv", pv, "'int8', 'float' or None")
+    return pv
+
+
 def geometry(causal: Any, align: Any, scale: Any, window: Any, layout: Any) -> dict[str, Any]:
     """The ops' keywords. Defaults are left out, since each keyword costs time in the dispatcher."""
     options: dict[str, Any] = {}

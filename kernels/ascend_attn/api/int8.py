@@ -13,6 +13,7 @@ from ascend_attn.api.arguments import (
     check_tensors,
     geometry,
     refuse,
+    second_dot,
     typed,
 )
 from ascend_attn.api.blocks import add_block_options, check_block_lengths
@@ -72,22 +73,23 @@ def int8_attention(
     align: Align = "top_left",
     scale: float | None = None,
     window: Window | None = None,
-    pv: PV = "int8",
+    pv: PV | None = None,
     layout: Layout = "BHSD",
     return_lse: bool = False,
     block_mask: BlockMask | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention with integer dots, for inference. It quantises float inputs, with D up to 256.
 
-    `pv="float"` keeps the second dot in 16 bits, which is more accurate. The other arguments and
-    the result are those of `flash_attention`.
+    `pv` is the type of the second dot. "float" keeps it in 16 bits, which is more accurate. `None`
+    means "int8" on sm_80 to sm_89, and "float" on every other device. The other arguments and the
+    result are those of `flash_attention`.
     """
     check_tensors(3, q=q, k=k, v=v, attn_mask=attn_mask)
     options = geometry(causal, align, scale, window, layout)
     typed("return_lse", return_lse, bool)
     blocks = add_block_options(options, block_mask)
     check_block_lengths(block_mask, q, k, layout)
-    options["pv"] = typed("pv", pv, str)
+    options["pv"] = second_dot(pv)
     result = ops.call_int8_attention((q, k, v, attn_mask, *blocks), options)
     return result if return_lse else result[0]
 
@@ -97,7 +99,7 @@ def quantize_kv(
     v: Tensor,
     key_mask: Tensor | None = None,
     *,
-    pv: PV = "int8",
+    pv: PV | None = None,
     layout: Layout = "BHSD",
 ) -> QuantizedKV:
     """Quantise K and V once, for any number of `int8_attention_prequantized` calls.
@@ -106,7 +108,7 @@ def quantize_kv(
     mean, and stays masked in every later call.
     """
     check_tensors(2, k=k, v=v, key_mask=key_mask)
-    options = {"pv": typed("pv", pv, str), "layout": typed("layout", layout, str)}
+    options = {"pv": second_dot(pv), "layout": typed("layout", layout, str)}
     return QuantizedKV(ops.quantize_kv(k, v, key_mask, **options))
 
 

@@ -58,12 +58,12 @@ class PrequantizedKeywords(_Geometry, total=False):
 
 
 class Int8Keywords(PrequantizedKeywords, total=False):
-    pv: PV
+    pv: PV | None
     block_mask: BlockMask | None
 
 
 class Int8VarlenKeywords(_Geometry, _Sequences, total=False):
-    pv: PV
+    pv: PV | None
 
 
 class PagedKeywords(_Requests, total=False):

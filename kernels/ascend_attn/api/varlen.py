@@ -14,6 +14,7 @@ from ascend_attn.api.arguments import (
     check_tensors,
     geometry,
     integer,
+    second_dot,
     typed,
 )
 from ascend_attn.api.flash import add_weight_options
@@ -163,7 +164,7 @@ def int8_attention_varlen(
     align: Align = "top_left",
     scale: float | None = None,
     window: Window | None = None,
-    pv: PV = "int8",
+    pv: PV | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`int8_attention` on the packed sequences of `flash_attention_varlen`, for inference.
@@ -177,6 +178,6 @@ def int8_attention_varlen(
     options.update(_hints(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k))
     typed("return_lse", return_lse, bool)
     result = int8.int8_attention_varlen(
-        q, k, v, *index.values(), *used.values(), pv=typed("pv", pv, str), **options
+        q, k, v, *index.values(), *used.values(), pv=second_dot(pv), **options
     )
     return result if return_lse else result[0]

@@ -23,7 +23,7 @@ def sageattn(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
-    pv: PV = "int8",
+    pv: PV | None = None,
     smooth_k: bool = True,
 ) -> Any:
     """`sageattention.sageattn` on `int8_attention`.
@@ -66,7 +66,7 @@ def sageattn_varlen(
     sm_scale: float | None = None,
     smooth_k: bool = True,
     *,
-    pv: PV = "int8",
+    pv: PV | None = None,
 ) -> Tensor:
     """`sageattention.sageattn_varlen` on `int8_attention_varlen`, for [tokens, H, D] inputs.
 

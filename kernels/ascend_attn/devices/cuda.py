@@ -34,6 +34,7 @@ def cuda_target(capability: int, multiprocessors: int) -> Target:
         descriptors=capability >= 90 and _RECENT_TRITON,
         assembly=_RECENT_TRITON,
         gathers=_RECENT_TRITON,
+        pv="int8" if capability < 90 else "float",
     )
     return Target("cuda", f"sm_{capability}", multiprocessors, multiprocessors, lowering)
 

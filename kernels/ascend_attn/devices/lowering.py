@@ -36,6 +36,8 @@ class Lowering:
     """Whether picking from a tile by index is fast."""
     loads_ahead: bool = False
     """Whether `memory.load_ahead` may ask for a second buffer."""
+    pv: str = "float"
+    """The second dot of int8 attention, where a call does not choose it."""
     options: tuple[tuple[str, Any], ...] = ()
     """Keywords for Triton's compiler, where a config does not give them."""
 

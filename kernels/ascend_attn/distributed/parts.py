@@ -103,7 +103,7 @@ class Part:
             out, lse = op(*map(_packed, qkv), *self._starts, **self._options)
             return _unpacked(out, q), lse.unflatten(0, q.shape[:2])
         if self._int8 and self._seen is not None:  # This keeps unseen keys out of the scales.
-            kv = _ops.quantize_kv(k, v, self._seen)
+            kv = _ops.quantize_kv_centred(k, v, self._seen, pv=None)
             out, lse = _ops.int8_attention_prequantized(q, kv, self._mask, **self._options)
         else:
             op = _ops.int8_attention if self._int8 else _ops.flash_attention

@@ -46,7 +46,7 @@ class _Int8:
         keys, longest = problem.keys, problem.options.max_seqlen_k
         kinds = masks.mask_kind(problem, x.attn_mask), "key" if key_bias else "none"
         typical = keys.length if longest is None else longest
-        tunable = INT8[problem.options.pv]
+        tunable = INT8[str(problem.options.pv)]
         shape = tunable.shape(keys.dtype, keys.widest, max(kinds, key=MASKS.index), typical)
         self._call = Call.of("int8", problem, x, Pass(1, keys.length, typical))
         self._run = Tuned(device, shape, self._bind)
@@ -143,7 +143,8 @@ def plan_int8(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
 
         return run
 
-    return with_seen_keys(problem, x, plan)
+    options = problem.options._replace(pv=problem.options.pv or device.lowering.pv)
+    return with_seen_keys(problem._replace(options=options), x, plan)
 
 
 def plan_prequantized(device: Device, problem: Problem, x: Inputs) -> Run[Result]:

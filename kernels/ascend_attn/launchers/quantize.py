@@ -60,7 +60,7 @@ class _Padded:
 
 
 def buffer_records(
-    lowering: Lowering, keys: Keys, pv: str, load: str = "whole"
+    lowering: Lowering, keys: Keys, pv: str | None, load: str = "whole"
 ) -> tuple[Int8Keys, Int8Values]:
     transposed = pv == "int8" and lowering.transposes_int8
     k = Int8Keys(padded_dim(keys.dim), load, lowering.loads_ahead)

@@ -8,6 +8,7 @@ from ascend_attn.ops.attention import GEOMETRY, define_attention
 from ascend_attn.ops.flash import BLOCKS, LONGEST, QKV, SEQUENCES, SIDES
 from ascend_attn.ops.registry import refuse_gradients, with_bypass
 from ascend_attn.problems.int8 import check_int8, check_prequantized, check_quantize
+from ascend_attn.problems.options import Options
 
 int8_attention = define_attention(
     "int8_attention",
@@ -37,6 +38,7 @@ def _define_quantize(name: str, centred: bool) -> Any:
         plan_quantize,
         results="Tensor[]",
         empty=lambda call, x: call.empty_outputs(x.k),
+        defaults=Options(pv="int8"),  # A compiled graph omits a default, and expects its layout.
         autocast=2,
     )
     refuse_gradients(op)

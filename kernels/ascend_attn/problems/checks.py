@@ -47,7 +47,7 @@ def has_dense_rows(tensor: Tensor) -> bool:
     return tensor.shape[-1] <= 1 or tensor.stride(-1) == 1
 
 
-def check_choice(name: str, value: Any, *accepted: str | int) -> None:
+def check_choice(name: str, value: Any, *accepted: str | int | None) -> None:
     if value not in accepted:
         raise ValueError(f"{name} is {shown(value)}; accepted: {' or '.join(map(repr, accepted))}")
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ascend_attn import devices
 from ascend_attn.problems.attention import Keys, Problem, check_attention, check_keys, check_problem
 from ascend_attn.problems.checks import LARGEST_INT8_DIM, check_broadcasts, check_choice, check_like
 from ascend_attn.problems.options import Inputs, Options
@@ -36,7 +37,7 @@ class Quantized(NamedTuple):
 
     @classmethod
     def empty(
-        cls, like: Tensor, keys: Keys, pv: str, masked: bool, packed: bool = False
+        cls, like: Tensor, keys: Keys, pv: str | None, masked: bool, packed: bool = False
     ) -> "Quantized":
         """The tiles of all `packed` sequences share one batch entry."""
         if packed:
@@ -88,7 +89,7 @@ class Quantized(NamedTuple):
 
 
 def check_int8(x: Inputs, options: Options) -> Problem:
-    check_choice("pv", options.pv, "int8", "float")
+    check_choice("pv", options.pv, "int8", "float", None)
     return check_attention(x, options, LARGEST_INT8_DIM)
 
 
@@ -125,8 +126,11 @@ class Quantizing(NamedTuple):
 
 
 def check_quantize(x: Inputs, options: Options) -> Quantizing:
-    check_choice("pv", options.pv, "int8", "float")
+    check_choice("pv", options.pv, "int8", "float", None)
     keys, mask = check_keys(x.k, x.v, options.layout, LARGEST_INT8_DIM), x.key_mask
+    if options.pv is None:  # The results' layout depends on it.
+        pv = "float" if keys.device.type == "meta" else devices.of(keys.device).lowering.pv
+        options = options._replace(pv=pv)
     if mask is None:
         return Quantizing(keys, options, masked=False)
     if mask.is_floating_point():

@@ -23,7 +23,7 @@ class Options(NamedTuple):
     softcap: float | None = None
     dropout_p: float = 0.0
     p_format: str | None = None
-    pv: str = "int8"
+    pv: str | None = None
     num_splits: int | None = None
     precision: str = "exact"
     block_q: int = 128

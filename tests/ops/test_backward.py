@@ -1,16 +1,19 @@
 """Gradients of flash attention on a dense batch."""
 
+import itertools
 import math
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from ascend_attn import devices, flash_attention
+from ascend_attn import devices, flash_attention, merge_attention
+from ascend_attn.api.flash import draw_seed
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
+from ascend_attn.tools import reference
 from support.attention import DEVICE, DTYPES, LOWEST, assert_same_bits, qkv, randn, with_config
-from support.gradients import check_gradients
+from support.gradients import check_gradients, offsets, packed_qkv, results
 from support.strict import strict
 
 OPS = torch.ops.ascend_attn
@@ -280,7 +283,9 @@ def test_opcheck():
     torch.library.opcheck(OPS.flash_attention.default, leaves, {"causal": True})
     out, lse = OPS.flash_attention(*inputs)
     arguments = (out + 1, lse + 1, out, lse, *inputs)
-    torch.library.opcheck(OPS.flash_attention_backward.default, arguments, {"mask_gradient": True})
+    torch.library.opcheck(
+        OPS.flash_attention_backward.default, arguments, {"mask_gradient": True, "all_keys": True}
+    )
 
 
 def test_gradients_that_do_not_exist_are_errors():
@@ -298,11 +303,15 @@ def test_the_backward_op_checks_its_arguments():
     q, k, v = qkv(9, 12, 16)
     out, lse = OPS.flash_attention(q, k, v)
     with pytest.raises(ValueError, match=r"d_out has shape \(1, 1, 8, 16\)"):
-        OPS.flash_attention_backward(out[:, :, 1:], None, out, lse, q, k, v)
+        OPS.flash_attention_backward(out[:, :, 1:], None, out, lse, q, k, v, all_keys=True)
     with pytest.raises(TypeError, match="d_lse has dtype"):
-        OPS.flash_attention_backward(out, lse.half(), out, lse, q, k, v)
+        OPS.flash_attention_backward(out, lse.half(), out, lse, q, k, v, all_keys=True)
     with pytest.raises(ValueError, match="needs a float attn_mask"):
-        OPS.flash_attention_backward(out, None, out, lse, q, k, v, mask_gradient=True)
+        OPS.flash_attention_backward(
+            out, None, out, lse, q, k, v, mask_gradient=True, all_keys=True
+        )
+    with pytest.raises(RuntimeError, match="all_keys"):
+        OPS.flash_attention_backward(out, None, out, lse, q, k, v)
 
 
 @pytest.mark.accelerator
@@ -321,12 +330,71 @@ def test_fp32_where_one_key_has_nearly_all_the_weight(backend):
     check_gradients(q * 1.5, q * 1.5, v)
 
 
-@pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=str)
-def test_the_backward_op_takes_some_of_the_keys_with_the_lse_of_all(backend, options):
-    """Ring attention relies on this, in 16 bits."""
-    q, k, v = qkv(20, 70)
-    out, lse = flash_attention(q, k, v, return_lse=True, **options)
-    saved, op = (randn(*out.shape, dtype=out.dtype), None, out, lse), torch.ops.ascend_attn
-    whole = op.flash_attention_backward(*saved, q, k, v, **options)
-    part = op.flash_attention_backward(*saved, q, k[:, :, :30], v[:, :, :30], **options)
-    torch.testing.assert_close(part[1:3], [x[:, :, :30] for x in whole[1:3]])
+def check_shares(dtype, cuts, features):
+    """The backward op on each part of the keys, with the output and the LSE of all of them."""
+    q, k, v = tensors = qkv(20, 70, heads=2, kv_heads=1, dtype=dtype)
+    every = {"attn_mask": randn(20, 70).requires_grad_(), "sinks": randn(2) + 2, "softcap": 5.0}
+    every |= {"alibi_slopes": randn(2).abs() / 9, "causal": True}
+    options = {name: every[name] for name in features}
+    seeds = randn(*q.shape, dtype=dtype), randn(*q.shape[:3])
+    exact = results(reference.attention, tensors, options, *seeds, torch.float64)
+    out, lse = (
+        x.detach().to(seed)
+        for x, seed in zip(reference.attention(q, k, v, **options), seeds, strict=True)
+    )
+
+    parts = []
+    for start, end in itertools.pairwise(cuts):
+        mask = options["attn_mask"].detach()[:, start:end] if "attn_mask" in options else None
+        inputs = q, k[:, :, start:end], v[:, :, start:end], mask, options.get("alibi_slopes")
+        sinks = None if parts else options.get("sinks")
+        keywords = {name: options[name] for name in options.keys() & {"softcap", "causal"}}
+        keywords |= {"offset": -start, "mask_gradient": mask is not None, "all_keys": False}
+        parts.append(OPS.flash_attention_backward(*seeds, out, lse, *inputs, sinks, **keywords))
+    dq, dk, dv, d_mask, d_sinks = zip(*parts, strict=True)
+    got = {"q": sum(dq), "k": torch.cat(dk, 2), "v": torch.cat(dv, 2), "sinks": d_sinks[0]}
+    got["attn_mask"] = torch.cat(d_mask, -1)
+    for name in exact.keys() - {"out"}:
+        assert reference.relative_error(got[name], exact[name]) < 20 * torch.finfo(dtype).eps, name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [
+        (torch.float16, ["softcap"]),
+        (torch.float32, []),
+        (torch.float16, ["attn_mask"]),
+        (torch.bfloat16, ["sinks", "alibi_slopes", "causal"]),
+        (torch.float32, ["attn_mask", "sinks"]),
+    ],
+    ids=str,
+)
+def test_some_of_the_keys_give_their_share_of_the_gradients(backend, dtype, features):
+    check_shares(dtype, (0, 12, 70), features)
+
+
+def test_a_part_with_no_keys_still_gives_the_gradient_of_its_sinks():
+    check_shares(torch.float32, (0, 0, 70), ["sinks"])
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_packed_parts_give_their_share_of_the_gradients(dropout_p):
+    """The first part has the sinks, and neither keys for one sequence nor the last two queries."""
+    (q, k, v), sinks, cu_q = packed_qkv(9, 12, 16, dtype=torch.float32), randn(2), offsets([4, 5])
+    leaves = [x.requires_grad_() for x in (q, k, v, sinks)]
+    seed = draw_seed(DEVICE) if dropout_p else None
+    parts = [
+        (q, k[:5], v[:5], cu_q, offsets([0, 5]), cu_q.new_tensor([4, 3]), None, None, sinks, seed),
+        (q, k[5:], v[5:], cu_q, offsets([3, 4]), None, None, None, None, seed),
+    ]
+    own = [OPS.flash_attention_varlen(*part, dropout_p=dropout_p) for part in parts]
+    out, lse = merge_attention(*zip(*own, strict=True), layout="THD")
+    saved = torch.randn_like(out), torch.randn_like(lse), out, lse
+    want = torch.autograd.grad(saved[2:], leaves, saved[:2])
+    with torch.no_grad():
+        first, second = (
+            OPS.flash_attention_varlen_backward(*saved, *part, dropout_p=dropout_p, all_keys=False)
+            for part in parts
+        )
+    got = first[0] + second[0], *(torch.cat([first[n], second[n]]) for n in (1, 2)), first[3]
+    torch.testing.assert_close(got, want)

@@ -201,7 +201,9 @@ def test_opcheck():
     torch.library.opcheck(OPS.int8_attention_varlen.default, tensors, {"causal": True})
     out, lse = OPS.flash_attention_varlen(*tensors)
     arguments = (out + 1, None, out, lse, *tensors)
-    torch.library.opcheck(OPS.flash_attention_varlen_backward.default, arguments)
+    torch.library.opcheck(
+        OPS.flash_attention_varlen_backward.default, arguments, {"all_keys": True}
+    )
 
 
 @both_ops

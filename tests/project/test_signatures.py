@@ -55,9 +55,9 @@ OP_RESULTS = "Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse"
 SCHEMAS = {
     "flash_attention": f"({OP_FLASH}, {OP_WEIGHTS}, {OP_SIDES}) -> (Tensor, Tensor)",
     "flash_attention_backward": f"({OP_RESULTS}, {OP_FLASH}, bool mask_gradient=False, "
-    f"{OP_SIDES}, bool all_keys=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"{OP_SIDES}, bool all_keys) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "flash_attention_varlen": f"({OP_FLASH_VARLEN}, {OP_WEIGHTS}) -> (Tensor, Tensor)",
-    "flash_attention_varlen_backward": f"({OP_RESULTS}, {OP_FLASH_VARLEN}, bool all_keys=False) "
+    "flash_attention_varlen_backward": f"({OP_RESULTS}, {OP_FLASH_VARLEN}, bool all_keys) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     "int8_attention_varlen": f"({OP_PACKED}, *, {OP_PACKED_GEOMETRY}, str? pv=None) "
     "-> (Tensor, Tensor)",

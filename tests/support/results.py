@@ -33,19 +33,20 @@ REQUESTS = i32(2), i32(2, 2)
 LATENT = f16(2, 5, 6, 40), f16(2, 5, 6, 16), f16(4, 16, 40), f16(4, 16, 16)
 PARTS = f16(4, 2, 6, 5, 40), f32(4, 2, 6, 5)
 COLUMNS = f16(300, 7).T
+ALL = {"all_keys": True}
 
 CASES = [
     ("flash_attention", (Q, K, V), {}, RESULT),
     ("flash_attention", BSHD, {"layout": "BSHD"}, (f16(2, 5, 6, 40), RESULT[1])),
-    ("flash_attention_backward", (*RESULT, *RESULT, Q, K, V), {}, (Q, K, V, f16(0), f16(0))),
+    ("flash_attention_backward", (*RESULT, *RESULT, Q, K, V), ALL, (Q, K, V, f16(0), f16(0))),
     (
         "flash_attention_backward",
         (*RESULT, *RESULT, Q, K, V, f32(130, 5).T, None, f32(6)),
-        {"mask_gradient": True},
+        {"mask_gradient": True, **ALL},
         (Q, K, V, f32(5, 130), f32(6)),
     ),
     ("flash_attention_varlen", PACKED, {}, PACKED_RESULT),
-    ("flash_attention_varlen_backward", (*PACKED_RESULT * 2, *PACKED), {}, (*PACKED[:3], f16(0))),
+    ("flash_attention_varlen_backward", (*PACKED_RESULT * 2, *PACKED), ALL, (*PACKED[:3], f16(0))),
     ("int8_attention", (Q, K, V), {}, RESULT),
     ("int8_attention_varlen", PACKED, {}, PACKED_RESULT),
     ("quantize_kv", (K, V), {}, KV),

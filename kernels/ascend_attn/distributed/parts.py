@@ -1,8 +1,7 @@
 """Turning a step of a ring into calls of the attention ops. No tensor is read on the host."""
 
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -111,32 +110,18 @@ class Part:
         return out, lse
 
     def gradients(
-        self, qkv: Sequence[Tensor], own_lse: Tensor, out: Tensor, lse: Tensor, d_out: Tensor
+        self, qkv: Sequence[Tensor], out: Tensor, lse: Tensor, d_out: Tensor
     ) -> Sequence[Tensor]:
         """What the part adds to dQ, dK and dV. `out` and `lse` are those of all the keys."""
-        # The op normalises the weights over the keys that it is given, so the part's share of the
-        # softmax has to go into the output's gradient.
-        share = (own_lse - lse).exp().masked_fill_(own_lse == -math.inf, 0)
-        d_out, d_lse = (d_out * share[..., None]).to(d_out.dtype), None
-        if out.dtype == torch.float32:
-            # In fp32 it also rebuilds the output from those keys, so the rest must come as d_lse.
-            own_out, _ = self.attend(*qkv)
-            d_lse, out = (d_out * (own_out - out)).sum(-1), own_out
-        found: Any
+        options = {**self._options, "all_keys": False}
         if not self._starts:
             inputs = *self._cleared(qkv), self._mask
-            found = _ops.flash_attention_backward(
-                d_out, d_lse, out, own_lse, *inputs, **self._options
+            return list(
+                _ops.flash_attention_backward(d_out, None, out, lse, *inputs, **options)[:3]
             )
-            return list(found[:3])
+        saved = _packed(d_out), None, _packed(out), lse.flatten(0, 1)
         found = _ops.flash_attention_varlen_backward(
-            _packed(d_out),
-            None if d_lse is None else d_lse.flatten(0, 1),
-            _packed(out),
-            own_lse.flatten(0, 1),
-            *map(_packed, qkv),
-            *self._starts,
-            **self._options,
+            *saved, *map(_packed, qkv), *self._starts, **options
         )
         return [_unpacked(gradient, x) for gradient, x in zip(found[:3], qkv, strict=True)]
 

@@ -86,16 +86,15 @@ class _Ring(torch.autograd.Function):
         settings: Settings,
     ) -> Tensor:
         out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
-        lse, own_lses = out.new_full(q.shape[:3], -math.inf), []
+        lse = out.new_full(q.shape[:3], -math.inf)
         for step, shard in zip(steps, _visits(ring, steps, k, v), strict=True):
             for part in parts_of(step, settings):
                 rows = part.rows
                 own, own_lse = part.attend(q[rows], *(x[part.columns] for x in shard))
                 merged = merge_attention([out[rows], own.float()], [lse[rows], own_lse])
                 out[rows], lse[rows] = merged
-                own_lses.append(own_lse)
         out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, lse, settings.cu_seqlens, settings.key_mask, *own_lses)
+        ctx.save_for_backward(q, k, v, out, lse, settings.cu_seqlens, settings.key_mask)
         ctx.ring, ctx.steps, ctx.scale, ctx.int8 = ring, steps, settings.scale, settings.int8
         return out
 
@@ -107,7 +106,7 @@ class _Ring(torch.autograd.Function):
                 "context_parallel_attention with int8=True has no backward pass; call it under "
                 "torch.no_grad(), or detach its inputs"
             )
-        q, k, v, out, lse, cu_seqlens, key_mask, *own_lses = ctx.saved_tensors
+        q, k, v, out, lse, cu_seqlens, key_mask = ctx.saved_tensors
         ring, steps = ctx.ring, ctx.steps
         settings = Settings(ctx.scale, ctx.int8, cu_seqlens, key_mask)
         dq = q.new_zeros(q.shape, dtype=torch.float32)
@@ -122,7 +121,7 @@ class _Ring(torch.autograd.Function):
                 rows, columns = part.rows, part.columns
                 inputs = q[rows], *(x[columns] for x in shard)
                 d_queries, d_keys, d_values = part.gradients(
-                    inputs, own_lses.pop(0), out[rows], lse[rows], d_out[rows]
+                    inputs, out[rows], lse[rows], d_out[rows]
                 )
                 dq[rows] += d_queries
                 sums = wait()

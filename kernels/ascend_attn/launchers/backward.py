@@ -45,6 +45,18 @@ def _sum_by_head(per_row: Tensor) -> Tensor:
     return per_row.sum((0, 2) if per_row.dim() == 3 else 1)
 
 
+def _sinks_without_scores(problem: Problem, x: Inputs) -> Tensor:
+    """What each row adds to its sink's gradient if no task takes it."""
+    d_lse = x.lse.new_zeros(x.lse.shape) if x.d_lse is None else x.d_lse.clone()
+    is_taken = not problem.packed and 0 not in problem.scores_shape
+    if x.sinks is None or problem.options.all_keys or is_taken:
+        return d_lse  # The row's LSE is its sink.
+    # The row may see other keys. If it does not, its `d_out` may hold anything.
+    delta = (x.out.float() * x.d_out.masked_fill(x.out == 0, 0)).sum(-1)
+    weight = (x.sinks[:, None] - x.lse).exp().nan_to_num(0.0)
+    return weight * (d_lse - (delta if problem.layout == "BHSD" else delta.mT))
+
+
 class _Backward:
     """The plan for a call that has scores and dense rows."""
 
@@ -55,13 +67,14 @@ class _Backward:
         self._queries = Streams(device.lowering, problem.layout, x.q, x.d_out)
         # Where one key has most of the weight, `dp - delta` cancels only if one dot gives both.
         # That shows in fp32, so there a second launch uses the delta that the first one summed.
-        two_rounds = x.q.dtype == torch.float32
+        two_rounds = x.q.dtype == torch.float32 and problem.options.all_keys
         # The rounding of the output shows in any fp32 gradient, such as a sink's or a mask's.
         float_mask = x.attn_mask is not None and x.attn_mask.is_floating_point()
         per_head_terms = x.sinks is not None or x.alibi_slopes is not None
-        self._refine = two_rounds or float_mask or per_head_terms
+        is_fine = x.q.dtype == torch.float32 or float_mask or per_head_terms
+        self._refine = is_fine and problem.options.all_keys  # Some keys cannot sum a row's delta.
         self._call = Call.of("backward_q", problem, x, Pass(0, 0, 0))
-        self._flags_coarse = scales_late(device.lowering, self._call) and not self._refine
+        self._flags_coarse = scales_late(device.lowering, self._call) and not is_fine
         heavy = x.alibi_slopes is not None or x.seed is not None
         is_dense = masks.mask_kind(problem, x.attn_mask, heavy) in ("bias", "dense")
 
@@ -108,7 +121,7 @@ class _Backward:
             loop.options,
             **self._shared(call, loop, {"k": load, "v": load}, out=like.out, dq=dq),
             refined=self._stats,
-            renormalise=float(self._refine or problem.options.all_keys),
+            renormalise=float(problem.options.all_keys),
             REFINE=self._refine,
         )
         tables = bind_tables(device, problem, config.block_m, lengths)
@@ -192,8 +205,8 @@ class _Backward:
         if self._problem.packed:  # No task takes an unused token.
             for gradient in (grads.q, grads.k, grads.v):
                 gradient.zero_()
-        if x.sinks is not None:  # Such a token's LSE is its sink.
-            d_sinks = torch.zeros_like(x.lse) if x.d_lse is None else x.d_lse.clone()
+        if x.sinks is not None:
+            d_sinks = _sinks_without_scores(self._problem, x)
 
         for is_second, launches in enumerate(self._rounds):
             refined = stats.clone() if is_second else None
@@ -210,8 +223,8 @@ class _Backward:
 
 def _without_scores(problem: Problem, x: Inputs) -> Gradients:
     grads = Gradients._make(t.zero_() for t in Gradients.empty(x, problem.options.mask_gradient))
-    if x.d_lse is not None and x.sinks is not None:
-        grads.sinks.copy_(_sum_by_head(x.d_lse))
+    if x.sinks is not None:
+        grads.sinks.copy_(_sum_by_head(_sinks_without_scores(problem, x)))
     return grads
 
 

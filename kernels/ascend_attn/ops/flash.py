@@ -39,7 +39,7 @@ def _define_backward(
     op = define_attention(
         name,
         f"Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {tensors}",
-        (*keywords, "all_keys"),
+        (*keywords, "bool all_keys"),
         check_backward,
         plan,
         results=f"({', '.join(['Tensor'] * len(gradients))})",

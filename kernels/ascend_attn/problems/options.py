@@ -31,7 +31,7 @@ class Options(NamedTuple):
     """The sides of a block mask's blocks."""
     batch_invariant: bool = False
     mask_gradient: bool = False
-    all_keys: bool = False
+    all_keys: bool = True
     """Whether a backward pass has every key of its LSE. A step of ring attention has only some."""
 
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from ascend_attn import compat
 from ascend_attn.compat import npu_fused_infer_attention_score as fused_infer
 from ascend_attn.tools import reference
 from support.attention import DEVICE, randn
@@ -272,3 +273,107 @@ PACKED = {"input_layout": "NTD", "num_heads": 2, "actual_seq_lengths": [3, 9]}
 def test_refuses_by_name(name, options):
     with pytest.raises((ValueError, TypeError), match=name):
         fused_infer(X, X, X, **options)
+
+
+@pytest.mark.parametrize("layout", ["NSD", "nsd"])
+def test_nsd_is_one_sequence(layout):
+    q, k, v = randn(2, 3, DIM), randn(1, 7, DIM), randn(1, 7, DIM_V)
+    options = {"num_heads": 2, "num_key_value_heads": 1, "softmax_lse_flag": True}
+    out, lse = fused_infer(q, k, v, input_layout=layout, **options)
+    want, want_lse = reference.attention(q[None], k[None], v[None], scale=1.0)
+    assert_close(out, want[0])
+    assert_close(lse, want_lse[..., None])
+
+
+@pytest.mark.parametrize("route", ["packed", "paged", "one_by_one"])
+def test_v2_has_other_names_and_a_sink(route):
+    qs, ks = ([randn(n, HEADS, DIM) for n in lengths] for lengths in ([2, 3], [20, 5]))
+    sink, options = randn(HEADS).bfloat16() + 2, {"actual_seq_kvlen": [20, 25]}
+    k = torch.cat(ks)
+    if route == "paged":
+        table = torch.tensor([[3, 2], [1, 0]], dtype=torch.int32, device=DEVICE)
+        k, options = paged(ks, "BnBsH"), {"actual_seq_kvlen": [20, 5], "block_table": table}
+    if route == "one_by_one":
+        options["pse_shift"] = torch.zeros(1, HEADS, 3, 20, device=DEVICE)
+    out, lse = compat.npu_fused_infer_attention_score_v2(
+        torch.cat(qs),
+        k,
+        k,
+        actual_seq_qlen=[2, 5],
+        learnable_sink=sink,
+        num_query_heads=HEADS,
+        softmax_scale=SCALE,
+        input_layout="TND",
+        block_size=PAGE,
+        return_softmax_lse=True,
+        **options,
+    )
+    want = [
+        reference.attention(q[None], k[None], k[None], scale=SCALE, sinks=sink, layout="BSHD")
+        for q, k in zip(qs, ks, strict=True)
+    ]
+    assert_close(out, torch.cat([x[0][0] for x in want]))
+    assert_close(lse[..., 0], torch.cat([x[1][0].T for x in want]))
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_incre_counts_the_keys(is_paged):
+    q, ks = randn(2, HEADS, 1, DIM), [randn(n, KV_HEADS, DIM) for n in (20, 5)]
+    hidden, pse = randn(2, 32) > 1, randn(2, HEADS, 1, 32)
+    k, options = laid_out(ks, "BNSD"), {"atten_mask": hidden, "pse_shift": pse}
+    if is_paged:
+        table = torch.tensor([[3, 2], [1, 0]], dtype=torch.int32, device=DEVICE)
+        k, options = paged(ks, "BnNBsD"), {"block_table": table, "block_size": PAGE}
+    options |= {"num_heads": HEADS, "num_key_value_heads": KV_HEADS, "input_layout": "BNSD"}
+    out = compat.npu_incre_flash_attention(
+        q, k, k, actual_seq_lengths=[20, 5], scale_value=SCALE, **options
+    )
+    for row, keys in enumerate(x.transpose(0, 1)[None] for x in ks):
+        bias = (
+            None if is_paged else pse[row].masked_fill(hidden[row], -math.inf)[..., : len(ks[row])]
+        )
+        assert_close(out[row], reference.attention(q[[row]], keys, keys, bias, scale=SCALE)[0][0])
+
+
+@pytest.mark.parametrize("len_q", [1, 4])
+@pytest.mark.parametrize(
+    ("mask", "mode", "options"),
+    [
+        (None, 0, {}),
+        (torch.zeros_like(TRIANGLE), 0, {"causal": True}),
+        (TRIANGLE, 13, {"causal": True, "align": "bottom_right"}),
+    ],
+    ids=["no_mask", "default_band", "precise_mode"],
+)
+def test_prompt_has_a_causal_band_by_default(mask, mode, options, len_q):
+    q, k = randn(2, HEADS, len_q, DIM), randn(2, HEADS, 6, DIM)
+    theirs = {"num_heads": HEADS, "scale_value": SCALE, "input_layout": "BNSD_BSND"}
+    out = compat.npu_prompt_flash_attention(q, k, k, atten_mask=mask, sparse_mode=mode, **theirs)
+    assert_close(out.transpose(1, 2), reference.attention(q, k, k, scale=SCALE, **options)[0])
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "value"),
+    [
+        ("fused_infer_attention_score_v2", "actual_seq_kvlen", [9]),
+        ("fused_infer_attention_score_v2", "num_query_heads", 3),
+        ("fused_infer_attention_score_v2", "learnable_sink", randn(3)),
+        ("fused_infer_attention_score_v2", "dequant_scale_key", TRIANGLE),
+        ("fused_infer_attention_score_v2", "key_quant_mode", 1),
+        ("fused_infer_attention_score_v2", "out_dtype", 5),
+        ("fused_infer_attention_score_v2", "num_heads", 1),
+        ("incre_flash_attention", "actual_seq_lengths", [9]),
+        ("incre_flash_attention", "query", randn(1, 2, DIM)),
+        ("incre_flash_attention", "input_layout", "TND"),
+        ("incre_flash_attention", "kv_padding_size", TRIANGLE),
+        ("incre_flash_attention", "scale_value", None),
+        ("prompt_flash_attention", "deq_scale1", TRIANGLE),
+        ("prompt_flash_attention", "padding_mask", TRIANGLE),
+        ("prompt_flash_attention", "sparse_mode", 5),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_the_other_operators_refuse_by_their_own_names(function, name, value):
+    x = randn(1, 1, DIM)
+    with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b"):
+        getattr(compat, f"npu_{function}")(**{"query": x, "key": x, "value": x, name: value})

@@ -8,8 +8,20 @@ from ascend_attn.compat.flash_attn import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from ascend_attn.compat.fusion import npu_fusion_attention
-from ascend_attn.compat.infer import npu_fused_infer_attention_score
+from ascend_attn.compat.fusion import (
+    npu_fusion_attention,
+    npu_fusion_attention_grad,
+    npu_fusion_attention_grad_v2,
+    npu_fusion_attention_grad_v3,
+    npu_fusion_attention_v2,
+    npu_fusion_attention_v3,
+)
+from ascend_attn.compat.infer import (
+    npu_fused_infer_attention_score,
+    npu_fused_infer_attention_score_v2,
+    npu_incre_flash_attention,
+    npu_prompt_flash_attention,
+)
 from ascend_attn.compat.kvcache import flash_attn_with_kvcache
 from ascend_attn.compat.sage import sageattn, sageattn_varlen
 from ascend_attn.compat.sdpa import override_sdpa, scaled_dot_product_attention
@@ -23,7 +35,15 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
     "npu_fusion_attention",
+    "npu_fusion_attention_grad",
+    "npu_fusion_attention_grad_v2",
+    "npu_fusion_attention_grad_v3",
+    "npu_fusion_attention_v2",
+    "npu_fusion_attention_v3",
+    "npu_incre_flash_attention",
+    "npu_prompt_flash_attention",
     "override_sdpa",
     "sageattn",
     "sageattn_varlen",

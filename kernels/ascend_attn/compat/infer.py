@@ -1,35 +1,49 @@
-"""torch_npu's `npu_fused_infer_attention_score`: its arguments, layouts and checks."""
+"""torch_npu's attention operators for inference, in their float forms."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ascend_attn.api.arguments import check_tensors, is_integer, number, refuse, typed
-from ascend_attn.compat.flash_attn import their_lse
-from ascend_attn.compat.infer_routes import Batch, attend, attend_latent
-from ascend_attn.compat.npu import TRIANGLE, UNBOUNDED, Band, check_absent, not_the_triangle
-from ascend_attn.problems.checks import INDEX_DTYPES, LARGEST_DIM, check_choice, check_like, shown
+from ascend_attn.compat.infer_call import Arguments, infer
+from ascend_attn.compat.npu import UNBOUNDED, check_absent, checked_layout, spelled
+from ascend_attn.problems.checks import shown
 
-_LAYOUTS = (
-    *("BSH", "BSND", "BNSD", "TND", "NTD"),
-    *("BNSD_BSND", "BSH_BNSD", "BSND_BNSD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
-    *("TND_NTD", "NTD_TND"),
+# Each operator's arguments for quantisation, left padding and shared prefixes.
+_OUTPUT_SCALES = ("quant_scale1", "quant_scale2", "quant_offset2")
+_REFUSED_IN_PROMPT = (*_OUTPUT_SCALES, "padding_mask", "deq_scale1", "deq_scale2")
+_REFUSED_IN_BOTH = (
+    *_OUTPUT_SCALES,
+    *("dequant_scale1", "dequant_scale2", "antiquant_scale", "antiquant_offset", "kv_padding_size"),
 )
-_SPARSE_MODES: Any = range(5)
-_PRECISIONS: Any = range(4)
-_REFUSED_MODES = ("antiquant_mode", "key_antiquant_mode", "value_antiquant_mode")
-_REFUSED_TENSORS = (
-    *("dequant_scale1", "quant_scale1", "dequant_scale2", "quant_scale2", "quant_offset2"),
-    *("antiquant_scale", "antiquant_offset", "key_rope_antiquant_scale"),
-    *("key_antiquant_scale", "key_antiquant_offset"),
-    *("value_antiquant_scale", "value_antiquant_offset"),
-    *("query_padding_size", "kv_padding_size"),
+_REFUSED_IN_INCRE = (*_REFUSED_IN_BOTH, "padding_mask")
+_REFUSED_IN_FUSED = (
+    *_REFUSED_IN_BOTH,
+    *("key_antiquant_scale", "key_antiquant_offset", "key_rope_antiquant_scale"),
+    *("value_antiquant_scale", "value_antiquant_offset", "query_padding_size"),
     *("key_shared_prefix", "value_shared_prefix", "actual_shared_prefix_len"),
+    *("antiquant_mode", "key_antiquant_mode", "value_antiquant_mode"),
 )
+_REFUSED_IN_V2 = (
+    *(
+        f"dequant_scale_{x}{y}"
+        for x in ("query", "key", "value", "key_rope")
+        for y in ("", "_dtype")
+    ),
+    *("dequant_offset_key", "dequant_offset_value"),
+    *("quant_scale_out", "quant_offset_out", "quant_scale_p"),
+    *("query_quant_mode", "key_quant_mode", "value_quant_mode"),
+    *("query_dtype", "key_dtype", "value_dtype", "query_rope_dtype", "key_rope_dtype", "out_dtype"),
+    *("key_shared_prefix_dtype", "value_shared_prefix_dtype"),
+)
+_V2_NAMES = {
+    "actual_seq_lengths": "actual_seq_qlen",
+    "actual_seq_lengths_kv": "actual_seq_kvlen",
+    "num_heads": "num_query_heads",
+    "scale": "softmax_scale",
+    "softmax_lse_flag": "return_softmax_lse",
+    "sinks": "learnable_sink",
+}
 
 
 def npu_fused_infer_attention_score(
@@ -62,236 +76,175 @@ def npu_fused_infer_attention_score(
     It is empty without `softmax_lse_flag`. The original's `others`, which are for quantisation,
     left padding and shared prefixes, must have their defaults.
     """
-    _check_defaults(others)
-    check_tensors(3, query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope)
-    check_tensors(0, pse_shift=pse_shift, atten_mask=atten_mask, block_table=block_table)
-    check_choice("input_layout", input_layout, *_LAYOUTS)
-    check_choice("sparse_mode", sparse_mode, *_SPARSE_MODES)
-    check_choice("inner_precise", inner_precise, *_PRECISIONS)
-    typed("softmax_lse_flag", softmax_lse_flag, bool)
-    _check_integers(1, num_heads=num_heads)
-    _check_integers(0, num_key_value_heads=num_key_value_heads, block_size=block_size)
-    _check_integers(-math.inf, pre_tokens=pre_tokens, next_tokens=next_tokens)
-    scale = number("scale", scale, "a number")
-    layout, out_layout = input_layout.split("_")[0], input_layout.split("_")[-1]
-
-    def keys(name: str, x: Tensor) -> Tensor:
-        heads = ("num_key_value_heads", num_key_value_heads or num_heads)
-        if block_table is None:
-            return _tokens_first(name, x, layout, *heads)
-        return _pages(name, x, block_size, *heads)
-
-    q = _tokens_first("query", query, layout, "num_heads", num_heads)
-    k, v = keys("key", key), keys("value", value)
-    _check_same_tokens("value", v, "key", k)
-    # The original has a branch for decoding, which documents that it reads fewer arguments.
-    is_decode = q.dim() == 4 and q.shape[1] == 1 and query_rope is None
-    lens_q = _query_lengths(None if is_decode else actual_seq_lengths, q)
-    table = _table(block_table, len(lens_q), q.device)
-    lens_k = _key_lengths(actual_seq_lengths_kv, len(lens_q), k, table)
-    mask, band = _visibility(atten_mask, sparse_mode, pre_tokens, next_tokens, is_decode)
-    bias = _bias(mask, pse_shift, len(lens_q), num_heads, lens_q, lens_k)
-    batch = Batch(q, k, v, lens_q, lens_k, table, bias, band)
-
-    if query_rope is None and key_rope is None:
-        out, lse = attend(batch, scale)
-    elif query_rope is None or key_rope is None:
-        raise ValueError("only one of query_rope and key_rope is given; give both or neither")
-    else:
-        q_rope = _tokens_first("query_rope", query_rope, layout, "num_heads", num_heads)
-        # Two views of one tensor may differ in the stride of an axis of size 1.
-        is_shared = key is value or key.squeeze().is_set_to(value.squeeze())
-        out, lse = _with_rope(batch, q_rope, keys("key_rope", key_rope), is_shared, scale)
-
-    if not softmax_lse_flag:
-        return _arranged(out, out_layout), lse.new_empty(0)
-    return _arranged(out, out_layout), their_lse(lse if q.dim() == 4 else lse.T).contiguous()[
-        ..., None
-    ]
+    _check_defaults("npu_fused_infer_attention_score", others, _REFUSED_IN_FUSED)
+    given = Arguments(
+        query,
+        key,
+        value,
+        pse_shift,
+        atten_mask,
+        actual_seq_lengths,
+        actual_seq_lengths_kv,
+        block_table,
+        query_rope,
+        key_rope,
+        num_heads,
+        scale,
+        pre_tokens,
+        next_tokens,
+        input_layout,
+        num_key_value_heads,
+        sparse_mode,
+        inner_precise,
+        block_size,
+        softmax_lse_flag,
+    )
+    return infer(given)
 
 
-def _check_defaults(others: dict[str, Any]) -> None:
+def npu_fused_infer_attention_score_v2(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
+    block_table: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+    num_query_heads: int = 1,
+    num_key_value_heads: int = 0,
+    softmax_scale: float = 1.0,
+    pre_tokens: int = UNBOUNDED,
+    next_tokens: int = UNBOUNDED,
+    input_layout: str = "BSH",
+    sparse_mode: int = 0,
+    block_size: int = 0,
+    inner_precise: int = 0,
+    return_softmax_lse: bool = False,
+    **others: Any,
+) -> tuple[Tensor, Tensor]:
+    """`npu_fused_infer_attention_score` under its newer names, and with a sink for each head."""
+    _check_defaults("npu_fused_infer_attention_score_v2", others, _REFUSED_IN_V2)
+    given = Arguments(
+        query,
+        key,
+        value,
+        pse_shift,
+        atten_mask,
+        actual_seq_qlen,
+        actual_seq_kvlen,
+        block_table,
+        query_rope,
+        key_rope,
+        num_query_heads,
+        softmax_scale,
+        pre_tokens,
+        next_tokens,
+        input_layout,
+        num_key_value_heads,
+        sparse_mode,
+        inner_precise,
+        block_size,
+        return_softmax_lse,
+        learnable_sink,
+    )
+    return spelled(_V2_NAMES, infer, given)
+
+
+def npu_incre_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    atten_mask: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    block_table: Tensor | None = None,
+    num_heads: int = 1,
+    scale_value: float = 1.0,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    block_size: int = 0,
+    inner_precise: int = 1,
+    **others: Any,
+) -> Tensor:
+    """One query for each sequence. `actual_seq_lengths` counts the keys."""
+    _check_defaults("npu_incre_flash_attention", others, _REFUSED_IN_INCRE)
+    layout = checked_layout(input_layout, "BSH", "BSND", "BNSD")
+    has_axes = isinstance(query, Tensor) and query.dim() == len(layout)
+    if has_axes and query.shape[layout.index("S")] != 1:
+        raise ValueError(f"query has shape {tuple(query.shape)}; its S in {layout} must be 1")
+    given = Arguments(
+        query,
+        key,
+        value,
+        pse_shift,
+        atten_mask,
+        actual_seq_lengths_kv=actual_seq_lengths,
+        block_table=block_table,
+        num_heads=num_heads,
+        scale=scale_value,
+        input_layout=layout,
+        num_key_value_heads=num_key_value_heads,
+        inner_precise=inner_precise,
+        block_size=block_size,
+    )
+    names = {"actual_seq_lengths_kv": "actual_seq_lengths", "scale": "scale_value"}
+    return spelled(names, infer, given)[0]
+
+
+def npu_prompt_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    atten_mask: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    num_heads: int = 1,
+    scale_value: float = 1.0,
+    pre_tokens: int = UNBOUNDED,
+    next_tokens: int = 0,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    actual_seq_lengths_kv: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+    **others: Any,
+) -> Tensor:
+    """Prefill. With a mask in mode 0, the default `next_tokens` makes the call causal."""
+    _check_defaults("npu_prompt_flash_attention", others, _REFUSED_IN_PROMPT)
+    layout = checked_layout(input_layout, "BSH", "BSND", "BNSD", "BNSD_BSND", "TND", "NSD")
+    # The original's modes 10 to 14 are 0 to 4 at a higher precision.
+    mode = sparse_mode - 10 if sparse_mode in (10, 11, 12, 13, 14) else sparse_mode
+    given = Arguments(
+        query,
+        key,
+        value,
+        pse_shift,
+        atten_mask,
+        actual_seq_lengths,
+        actual_seq_lengths_kv,
+        num_heads=num_heads,
+        scale=scale_value,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        input_layout=layout,
+        num_key_value_heads=num_key_value_heads,
+        sparse_mode=mode,
+        can_decode=False,
+    )
+    return spelled({"scale": "scale_value"}, infer, given)[0]
+
+
+def _check_defaults(function: str, others: dict[str, Any], refused: Sequence[str]) -> None:
     for name, given in others.items():
-        if name in _REFUSED_TENSORS:
+        if name not in refused:
+            raise TypeError(f"{name} is not an argument of {function}")
+        if not name.endswith("_mode"):
             check_absent("in this adapter", **{name: given})
-        elif name not in _REFUSED_MODES:
-            raise TypeError(f"{name} is not an argument of npu_fused_infer_attention_score")
         elif given != 0:
             raise ValueError(f"{name} is {shown(given)}; it must be 0 in this adapter")
-
-
-def _check_integers(least: float, **arguments: Any) -> None:
-    for name, given in arguments.items():
-        if not is_integer(given):
-            raise refuse(name, given, "an integer")
-        if given < least:
-            raise ValueError(f"{name} is {shown(given)}; accepted: {least} or more")
-
-
-def _tokens_first(name: str, x: Tensor, layout: str, heads_name: str, heads: int) -> Tensor:
-    """A BSND or TND view."""
-    if x.dim() != len(layout):
-        raise ValueError(f"{name} has shape {tuple(x.shape)}; its axes must be {layout}")
-    if layout == "BSH" and x.shape[2] % heads == 0:
-        return x.unflatten(2, (heads, x.shape[2] // heads))
-    if layout != "BSH" and x.shape[layout.index("N")] == heads:
-        return x if layout[-2] == "N" else x.transpose(-2, -3)
-    raise ValueError(
-        f"{name} has shape {tuple(x.shape)}, which in {layout} does not hold "
-        f"{heads_name}={shown(heads)} heads"
-    )
-
-
-def _pages(name: str, x: Tensor, block_size: int, heads_name: str, heads: int) -> Tensor:
-    """A [blocks, block_size, N, D] view. A cache has its own layout, whatever the query's."""
-    if x.dim() in (3, 4) and x.shape[-2] == block_size:
-        return _tokens_first(name, x, "BSH" if x.dim() == 3 else "BNSD", heads_name, heads)
-    raise ValueError(
-        f"{name} has shape {tuple(x.shape)} and block_size is {shown(block_size)}; accepted with "
-        "a block_table: [blocks, block_size, N * D] or [blocks, N, block_size, D]"
-    )
-
-
-def _arranged(out: Tensor, layout: str) -> Tensor:
-    if layout == "BSH":
-        return out.flatten(2).contiguous()
-    axes = "BSND" if out.dim() == 4 else "TND"
-    return out.permute([axes.index(axis) for axis in layout]).contiguous()
-
-
-def _check_same_tokens(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
-    if x.shape[:-1] != other.shape[:-1]:
-        raise ValueError(
-            f"{name} has {tuple(x.shape[:-2])} tokens and {other_name} {tuple(other.shape[:-2])}; "
-            "they must be equal"
-        )
-
-
-def _host_list(name: str, given: Any) -> list[int]:
-    values = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(values, (list, tuple)):
-        raise refuse(name, given, "a list of integers")
-    if not all(map(is_integer, values)):
-        raise ValueError(f"{name} is {shown(values)}; accepted: integers")
-    return list(values)
-
-
-def _from_ends(name: str, given: Any, total: int) -> list[int]:
-    """The lengths, from where each packed sequence ends."""
-    ends = _host_list(name, given)
-    lengths = [end - start for start, end in itertools.pairwise([0, *ends])]
-    if not ends or min(lengths) < 0 or ends[-1] > total:
-        raise ValueError(
-            f"{name} is {shown(ends)}; accepted: the cumulative end of each sequence, up to {total}"
-        )
-    return lengths
-
-
-def _per_row(name: str, given: Any, count: int, most: int) -> list[int]:
-    """One length serves every sequence, and lengths past the last sequence are not read."""
-    values = _host_list(name, given)
-    lengths = values * count if len(values) == 1 else values[:count]
-    if len(lengths) != count or not all(0 <= length <= most for length in lengths):
-        raise ValueError(
-            f"{name} is {shown(values)}; accepted: one length, or one for each of the {count} "
-            f"sequences, from 0 to {most}"
-        )
-    return lengths
-
-
-def _query_lengths(given: Any, q: Tensor) -> list[int]:
-    if q.dim() == 3:
-        return _from_ends("actual_seq_lengths", given, q.shape[0])
-    return _per_row("actual_seq_lengths", [q.shape[1]] if given is None else given, *q.shape[:2])
-
-
-def _key_lengths(given: Any, count: int, k: Tensor, table: Tensor | None) -> list[int]:
-    name = "actual_seq_lengths_kv"
-    if table is not None:  # These are not cumulative, even where the queries' are.
-        return _per_row(name, given, count, table.shape[1] * k.shape[1])
-    if k.dim() == 3:
-        lengths = _from_ends(name, given, k.shape[0])
-    else:
-        lengths = _per_row(name, [k.shape[1]] if given is None else given, *k.shape[:2])
-    if len(lengths) != count:
-        source = name if k.dim() == 3 else "key"
-        raise ValueError(f"{source} has {len(lengths)} sequences; it needs the query's {count}")
-    return lengths
-
-
-def _table(block_table: Tensor | None, count: int, device: torch.device) -> Tensor | None:
-    if block_table is None:
-        return None
-    check_like("block_table", block_table, device, *INDEX_DTYPES)
-    if block_table.dim() != 2 or block_table.shape[0] < count:
-        raise ValueError(
-            f"block_table has shape {tuple(block_table.shape)}; accepted: two axes, with a row "
-            f"for each of the {count} sequences"
-        )
-    return block_table[:count]
-
-
-def _visibility(
-    atten_mask: Tensor | None, mode: int, before: int, after: int, is_decode: bool
-) -> tuple[Tensor | None, Band]:
-    """The caller's own mask, if it is one, with a batch and a head axis; and the mode's band."""
-    if atten_mask is None:
-        if mode and not is_decode:
-            raise ValueError(f"atten_mask is None; sparse_mode={mode} needs one")
-        return None, Band()
-    if atten_mask.dtype not in (torch.bool, torch.int8, torch.uint8):
-        raise TypeError(f"atten_mask has dtype {atten_mask.dtype}; accepted: bool, int8 or uint8")
-    is_triangle = atten_mask.shape in (TRIANGLE, (1, *TRIANGLE), (1, 1, *TRIANGLE))
-    if mode >= 2 and not is_triangle and not is_decode:
-        raise not_the_triangle(atten_mask, mode)
-    if is_decode and not (mode >= 2 and is_triangle):
-        mode = 1
-    band = Band.of_mode(mode, before, after, ("pre_tokens", "next_tokens"))
-    if mode >= 2:
-        return None, band
-    if atten_mask.dim() == 2:
-        return atten_mask[:, None, None] if is_decode else atten_mask[None, None], band
-    return atten_mask[:, None] if atten_mask.dim() == 3 else atten_mask, band
-
-
-def _bias(
-    hidden: Tensor | None, pse: Tensor | None, count: int, heads: int, *lengths: list[int]
-) -> Tensor | None:
-    """Our `attn_mask`. The original's may be larger than the scores, and is read from the start."""
-    len_q, len_k = (max(each, default=0) for each in lengths)
-
-    def cut(name: str, x: Tensor) -> Tensor:
-        fits = x.dim() == 4 and x.shape[0] in (1, count) and x.shape[1] in (1, heads)
-        if not fits or x.shape[2] < len_q or x.shape[3] < len_k:
-            raise ValueError(
-                f"{name} stands for the shape {tuple(x.shape)}; accepted: [1 or {count}, 1 or "
-                f"{heads}, at least {len_q}, at least {len_k}]"
-            )
-        return x[:, :, :len_q, :len_k]
-
-    mask = None if hidden is None else cut("atten_mask", hidden).logical_not()
-    if pse is None:
-        return mask
-    if not pse.is_floating_point():
-        raise TypeError(f"pse_shift has dtype {pse.dtype}; accepted: float16, bfloat16 or float32")
-    pse = cut("pse_shift", pse)
-    return pse if mask is None else torch.where(mask, pse, -math.inf)
-
-
-def _with_rope(
-    batch: Batch, q_rope: Tensor, k_rope: Tensor, is_shared: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    _check_same_tokens("query_rope", q_rope, "query", batch.q)
-    _check_same_tokens("key_rope", k_rope, "key", batch.k)
-    check_like("query_rope", q_rope, batch.q.device, batch.q.dtype)
-    check_like("key_rope", k_rope, batch.k.device, batch.k.dtype)
-    if is_shared and batch.k.shape[-2] == 1 and batch.fits_cache_kernel:
-        return attend_latent(batch, q_rope, k_rope, scale)
-    if batch.table is not None or batch.q.shape[-1] + q_rope.shape[-1] > LARGEST_DIM:
-        raise ValueError(
-            f"key_rope is given with a block_table or with more than {LARGEST_DIM} channels in "
-            "all; then key and value must be one tensor with one head, paged or with a batch "
-            "axis, under sparse_mode 3, 4 or no mask, and with no pse_shift"
-        )
-    q, k = torch.cat([batch.q, q_rope], -1), torch.cat([batch.k, k_rope], -1)
-    return attend(batch._replace(q=q, k=k), scale)

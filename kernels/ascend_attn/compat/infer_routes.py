@@ -27,6 +27,7 @@ class Batch(NamedTuple):
     table: Tensor | None
     mask: Tensor | None  # [B or 1, N or 1, longest query, longest key]
     band: Band
+    sinks: Tensor | None
 
     @property
     def is_plain(self) -> bool:
@@ -44,7 +45,7 @@ class Batch(NamedTuple):
 
 
 def attend(batch: Batch, scale: float) -> Result:
-    options = {"scale": scale, "return_lse": True}
+    options = {"scale": scale, "sinks": batch.sinks, "return_lse": True}
     is_paged, is_dense = batch.table is not None, batch.q.dim() == 4
     if batch.fits_cache_kernel and (is_paged or batch.q.shape[1] == 1):
         return _from_cache(ascend_attn.paged_attention, batch, [batch.q], batch.v, scale)
@@ -80,6 +81,7 @@ def _from_cache(
     q, (left, right) = batch.q, batch.band.window
     caches = batch.k, second, batch.integers(batch.lens_k), batch.table
     options = {"causal": right == 0, "window": (left, right or None), "scale": scale}
+    options["sinks"] = batch.sinks
     if q.dim() == 4 and all(length == q.shape[1] for length in batch.lens_q):
         return function(*queries, *caches, return_lse=True, **options)
     options["cu_seqlens_q"] = batch.integers(_starts(batch.lens_q))

@@ -1,12 +1,15 @@
 """What torch_npu's attention functions have in common."""
 
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ascend_attn.api.arguments import is_outside
-from ascend_attn.problems.checks import LARGEST_INDEX, shown
+from ascend_attn.api.arguments import is_integer, is_outside, refuse
+from ascend_attn.problems.checks import LARGEST_INDEX, check_choice, shown
 
+T = TypeVar("T")
 UNBOUNDED = 2**31 - 1
 TRIANGLE = (2048, 2048)
 """The shape of the mask that sparse modes 2 to 4 take, whatever the lengths."""
@@ -61,11 +64,45 @@ class Band(NamedTuple):
         return {"align": start + self.shift, "window": self.window}
 
 
-def not_the_triangle(atten_mask: Tensor, mode: int) -> ValueError:
+def not_the_triangle(
+    atten_mask: Tensor, mode: int, shape: tuple[int, int] = TRIANGLE
+) -> ValueError:
     return ValueError(
         f"atten_mask has shape {tuple(atten_mask.shape)}; sparse_mode={mode} takes the "
-        f"{TRIANGLE} triangle, and modes 0 and 1 take a mask of your own"
+        f"{shape} triangle, and modes 0 and 1 take a mask of your own"
     )
+
+
+def spelled(names: dict[str, str], function: Callable[..., T], *args: Any) -> T:
+    """Call `function`. Its errors use the caller's `names` for the arguments."""
+    try:
+        return function(*args)
+    except (TypeError, ValueError) as error:
+        error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
+        raise
+
+
+def checked_layout(input_layout: Any, *accepted: str) -> str:
+    layout = input_layout.upper() if isinstance(input_layout, str) else input_layout
+    check_choice("input_layout", layout, *accepted)
+    return str(layout)
+
+
+def host_list(name: str, given: Any) -> list[int]:
+    values = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(values, (list, tuple)):
+        raise refuse(name, given, "a list of integers")
+    if not all(map(is_integer, values)):
+        raise ValueError(f"{name} is {shown(values)}; accepted: integers")
+    return list(values)
+
+
+def check_same_tokens(name: str, x: Tensor, other_name: str, other: Tensor) -> None:
+    if x.shape[:-1] != other.shape[:-1]:
+        raise ValueError(
+            f"{name} has the tokens and heads {tuple(x.shape[:-1])}, and {other_name} "
+            f"{tuple(other.shape[:-1])}; they must be equal"
+        )
 
 
 def check_absent(when: str, **arguments: Any) -> None:

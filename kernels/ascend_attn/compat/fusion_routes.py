@@ -1,0 +1,201 @@
+"""Which kernels run a checked call of `npu_fusion_attention`, forward and backward."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import ascend_attn
+from ascend_attn.api.arguments import geometry
+from ascend_attn.compat.npu import Band
+
+_ops = torch.ops.ascend_attn
+
+
+class Operands(NamedTuple):
+    """What has a gradient."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None  # Ours. It has four axes.
+    sinks: Tensor | None
+
+
+class Call(NamedTuple):
+    """Sequences whose lengths the host knows."""
+
+    x: Operands
+    layout: str  # BHSD, BSHD or THD.
+    lens_q: list[int] | None  # Of packed sequences.
+    lens_k: list[int] | None
+    band: Band
+    prefix: list[int] | None
+    scale: float
+    slopes: Tensor | None
+    dropout_p: float
+    seed: Tensor | None  # Four int32, which need not be random.
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether one op can take it. The packed op takes neither a mask nor a shifted band."""
+        is_plain = self.x.mask is None and not self.band.shift
+        return self.prefix is None and (self.layout != "THD" or is_plain)
+
+
+class _Piece(NamedTuple):
+    """Some queries of one sequence, and the first keys of that sequence."""
+
+    sequence: int
+    rows: slice
+    keys: int
+    band: Band
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """The output in the query's layout, and the LSE as [B, N, S] or [N, T]."""
+    if call.is_whole:
+        return _attend_whole(call)
+    outs, lses = zip(*map(_attend_whole, _piece_calls(call)), strict=True)
+    out, lse = torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
+    if call.layout == "THD":
+        return out, lse
+    shape = _tokens_first(call, call.x.q).shape[:2]
+    out, lse = out.unflatten(0, shape), lse.unflatten(1, shape).transpose(0, 1)
+    return _tokens_first(call, out).contiguous(), lse
+
+
+def gradients(call: Call, d_out: Tensor, out: Tensor, lse: Tensor) -> Operands:
+    """The share of the call's keys, given the `out` and the `lse` of these keys or of more."""
+    if call.is_whole:
+        return _whole_gradients(call, d_out, out, lse)
+    x = call.x._replace(mask=call.x.mask if _has_bias(call) else None)
+    sums = Operands._make(t if t is None else t.new_zeros(t.shape, dtype=torch.float32) for t in x)
+    per_row = lse[..., None] if call.layout == "BHSD" else lse.mT[..., None]
+    saved = [_sequences(call, t, call.lens_q) for t in (d_out, out, per_row)]
+    for piece, part, places in zip(
+        _pieces(call), _piece_calls(call), _cut(call, sums), strict=True
+    ):
+        d_part, own, own_lse = (t[piece.sequence][:, piece.rows] for t in saved)
+        found = _whole_gradients(part, d_part, own, own_lse[..., 0].mT)
+        for place, gradient in zip(places, found, strict=True):
+            if place is not None:
+                place += gradient
+    return Operands._make(
+        total if t is None else total.to(t.dtype) for total, t in zip(sums, x, strict=True)
+    )
+
+
+def _has_bias(call: Call) -> bool:
+    return call.x.mask is not None and call.x.mask.is_floating_point()
+
+
+def _arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
+    """For `flash_attention` or its packed form: the tensors, and the keywords of the geometry."""
+    q, k, v, mask, _ = call.x
+    if call.lens_q is None or call.lens_k is None:
+        axis = call.layout.index("S")
+        band = call.band.options(q.shape[axis], k.shape[axis])
+        return [q, k, v, mask], {**band, "scale": call.scale, "layout": call.layout}
+    starts = [[0, *itertools.accumulate(lengths)] for lengths in (call.lens_q, call.lens_k)]
+    cu_q, cu_k = torch.tensor(starts, dtype=torch.int32, device=q.device)
+    longest = {"max_seqlen_q": max(call.lens_q), "max_seqlen_k": max(call.lens_k)}
+    return [q, k, v, cu_q, cu_k], {**call.band.options(), "scale": call.scale, **longest}
+
+
+def _op_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
+    tensors, given = _arguments(call)
+    named = (given.pop(name) for name in ("align", "scale", "window"))
+    options = geometry(False, *named, "BHSD") | given
+    seed = None if call.seed is None else _scrambled(call.seed)
+    unused = [None, None] if call.layout == "THD" else []
+    return [*tensors, *unused, call.slopes, call.x.sinks, seed], options | {
+        "dropout_p": call.dropout_p
+    }
+
+
+def _scrambled(words: Tensor) -> Tensor:
+    """The kernels need four unrelated words, and a caller's seed may be as plain as 2."""
+    factors = torch.arange(1, 8, 2, dtype=torch.int32, device=words.device) * 0x2C1B3C6D
+    return (words + (words * factors).sum(dtype=torch.int32) + 1) * factors
+
+
+def _attend_whole(call: Call) -> Any:
+    is_packed = call.layout == "THD"
+    if call.seed is not None:  # Only the ops take a seed.
+        tensors, options = _op_arguments(call)
+        op = _ops.flash_attention_varlen if is_packed else _ops.flash_attention
+        return op(*tensors, **options)
+    tensors, options = _arguments(call)
+    function: Any = ascend_attn.flash_attention_varlen if is_packed else ascend_attn.flash_attention
+    return function(
+        *tensors, alibi_slopes=call.slopes, sinks=call.x.sinks, return_lse=True, **options
+    )
+
+
+def _whole_gradients(call: Call, d_out: Tensor, out: Tensor, lse: Tensor) -> Operands:
+    tensors, options = _op_arguments(call)
+    saved, d_mask = (d_out, None, out, lse), None
+    if call.layout == "THD":
+        op = _ops.flash_attention_varlen_backward
+        dq, dk, dv, d_sinks = op(*saved, *tensors, **options, all_keys=False)
+    else:
+        op, options["mask_gradient"] = _ops.flash_attention_backward, _has_bias(call)
+        dq, dk, dv, d_mask, d_sinks = op(*saved, *tensors, **options, all_keys=False)
+    d_sinks = None if call.x.sinks is None else d_sinks
+    return Operands(dq, dk, dv, d_mask if _has_bias(call) else None, d_sinks)
+
+
+def _tokens_first(call: Call, x: Tensor) -> Tensor:
+    return x.transpose(1, 2) if call.layout == "BHSD" else x
+
+
+def _sequences(call: Call, x: Tensor, lengths: list[int] | None) -> Sequence[Tensor]:
+    """A [1, S, N, D] view of each. The unused tokens of a packed batch are one more."""
+    if lengths is None:
+        return _tokens_first(call, x).split(1)
+    return x[None].split([*lengths, x.shape[0] - sum(lengths)], 1)
+
+
+def _pieces(call: Call) -> Iterator[_Piece]:
+    """In the order of the queries."""
+    if call.lens_q is None or call.lens_k is None:
+        q, k = (_tokens_first(call, x) for x in call.x[:2])
+        lengths = [(q.shape[1], k.shape[1])] * q.shape[0]
+    else:
+        lengths = [*zip(call.lens_q, call.lens_k, strict=True)]
+    for sequence, (len_q, len_k) in enumerate(lengths):
+        # A query whose causal range ends inside the prefix sees exactly the prefix.
+        prefix = 0 if call.prefix is None else call.prefix[sequence]
+        early = min(max(prefix - (len_k - len_q), 0), len_q) if prefix else 0
+        if early:
+            yield _Piece(sequence, slice(early), prefix, Band())
+        if early < len_q or not early:
+            yield _Piece(sequence, slice(early, len_q), len_k, call.band)
+    if call.lens_q is not None and (unused := call.x.q.shape[0] - sum(call.lens_q)):
+        yield _Piece(len(lengths), slice(unused), 0, Band())
+
+
+def _cut(call: Call, x: Operands) -> Iterator[Operands]:
+    """Each piece's views of the call's operands, or of their gradients."""
+    queries = _sequences(call, x.q, call.lens_q)
+    keys, values = (_sequences(call, t, call.lens_k) for t in (x.k, x.v))
+    for sequence, rows, count, _ in _pieces(call):
+        mask = x.mask if count else None
+        if mask is not None:
+            mask = mask[sequence % mask.shape[0]][None, :, :, :count]
+            mask = mask if mask.shape[2] == 1 else mask[:, :, rows]
+        k, v = keys[sequence][:, :count], values[sequence][:, :count]
+        yield Operands(queries[sequence][:, rows], k, v, mask, x.sinks)
+
+
+def _piece_calls(call: Call) -> Iterator[Call]:
+    dense = call._replace(layout="BSHD", lens_q=None, lens_k=None, prefix=None)
+    for number, (piece, x) in enumerate(zip(_pieces(call), _cut(call, call.x), strict=True)):
+        slopes = call.slopes
+        if slopes is not None and slopes.dim() == 2:
+            slopes = slopes[piece.sequence % slopes.shape[0]]
+        seed = None if call.seed is None else _scrambled(call.seed) + number
+        yield dense._replace(x=x, band=piece.band, slopes=slopes, seed=seed)

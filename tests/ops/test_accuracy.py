@@ -193,11 +193,87 @@ def test_hidden_keys_set_no_scale_or_mean(backend, call, hiding, pv):
         assert_same_bits(run(value), clean)
 
 
+def masked_cases():
+    """Masks for 200 queries, 500 keys and two heads, which hide whole keys alone or together."""
+    i, j = torch.arange(200, device=DEVICE)[:, None], torch.arange(500, device=DEVICE)
+    real, some = (j > 70) & (j < 260), (i + j) % 7 > 0
+    by_head = torch.stack([real, j < 100])[:, None] & some
+    corners = torch.tensor([[0, 1, 1, 0], [1, 0, 0, 0]], dtype=torch.bool, device=DEVICE)
+    everything = torch.ones_like(corners)
+    narrow = torch.arange(32, device=DEVICE).view(4, 8) % 4 == 1
+    yield "dense", real & some, None, {}
+    yield "float", (real & some).float().log().half(), None, {}
+    yield "by head", by_head, None, {}
+    yield "one query", (i == 131) & real, None, {}
+    yield "dense and causal", (j < 60) | (i < 30), None, {"causal": True}
+    yield "dense and window", (j > 120) | (i > 150), None, {"window": (20, 300)}
+    yield "queries and causal", i < 90, None, {"causal": True}
+    yield "blocks", None, corners, {}
+    yield "narrow blocks", None, narrow, {}
+    yield "blocks and causal", None, corners, {"causal": True, "align": 70}
+    yield "blocks and window", None, everything, {"window": (100, 0), "align": "bottom_right"}
+    yield "blocks and keys", real, corners, {}
+    yield "blocks and dense", (i < 128) == (j > 200), corners, {}
+
+
+MASKED = {name: case for name, *case in masked_cases()}
+
+
+@pytest.mark.parametrize(
+    ("case", "pv"), [*((name, "float") for name in MASKED), ("dense", "int8"), ("blocks", "int8")]
+)
+def test_keys_that_any_mask_hides_set_no_scale_or_mean(backend, case, pv):
+    (q, k, v), (mask, keep, options) = qkv(200, 500, heads=2, kv_heads=1), MASKED[case]
+    k += 30  # Zeros are far from these keys.
+    whole, blocks = mask, None
+    if keep is not None:
+        side = 512 // keep.shape[1]
+        blocks = ascend_attn.BlockMask.from_blocks(keep[None, None], (side, side))
+        whole = keep.repeat_interleave(side, 0).repeat_interleave(side, 1)[:200, :500]
+        whole = whole if mask is None else whole & mask
+    exact, _ = reference.attention(q, k, v, whole, **options)
+    weights, _ = reference.attention(q * 0, k, torch.eye(500).to(k)[None, None], whole, **options)
+    hidden = (weights.sum((0, 1, 2)) == 0).to(DEVICE)[:, None]
+
+    def run(value):
+        junk = (x.masked_fill(hidden, value) for x in (k, v))
+        return ascend_attn.int8_attention(q, *junk, mask, pv=pv, block_mask=blocks, **options)
+
+    clean = run(0)
+    assert reference.relative_error(clean, exact) <= INT8_TOLERANCE
+    assert_same_bits(run(math.nan), clean)
+
+
 @PV
-@pytest.mark.parametrize("lowest", [LOWEST, torch.finfo(FP16).min], ids=["fp32", "fp16"])
-def test_keys_padded_with_finfo_min_set_no_scale(backend, pv, lowest):
+@pytest.mark.parametrize("keys", [2, 5, 129, 300])
+@pytest.mark.parametrize("outsized", ["k", "v"])
+def test_an_outsized_last_token_spoils_no_other_row(backend, outsized, keys, pv):
+    tensors = dict(zip("qkv", qkv(keys, keys, heads=4, dtype=BF16), strict=True))
+    tensors[outsized][:, :, -1] *= 1e4
+    tensors[outsized][:, :, -1, 3] *= 100
+    out = ascend_attn.int8_attention(**tensors, causal=True, pv=pv)
+    exact, _ = reference.attention(**tensors, causal=True)
+    assert reference.relative_error(out[:, :, :-1], exact[:, :, :-1]) <= INT8_TOLERANCE
+
+
+@pytest.mark.parametrize("first", [0, 1e4], ids=["zeros", "outsized"])
+def test_a_lone_first_key_does_not_become_the_mean(backend, first):
+    """It is the only key of its tile that the mask leaves, and it scores far below the others."""
+    q, k, v = qkv(20, 300, dtype=BF16)
+    k += 30
+    q += 0.5
+    k[:, :, 127] *= -first
+    mask = torch.arange(300, device=DEVICE) >= 127
+    out = ascend_attn.int8_attention(q, k, v, mask)
+    assert reference.relative_error(out, reference.attention(q, k, v, mask)[0]) <= INT8_TOLERANCE
+
+
+@PV
+@pytest.mark.parametrize("rows", [1, 100], ids=["key mask", "dense mask"])
+@pytest.mark.parametrize("lowest", [LOWEST, torch.finfo(FP16).min, -1e4], ids=str)
+def test_keys_padded_with_a_finite_bias_set_no_scale(backend, pv, lowest, rows):
     q, k, v = qkv(100, 300, batch=2)
-    mask = torch.zeros(2, 1, 1, 300, device=DEVICE, dtype=FP16 if lowest > LOWEST else None)
+    mask = torch.zeros(2, 1, rows, 300, device=DEVICE, dtype=FP16 if lowest > LOWEST else None)
     mask[0, ..., :70] = mask[1, ..., 200:] = lowest
     padding = (mask[:, :, 0] < 0)[..., None]
     k, v = (torch.where(padding, x * 100 + 50, x) for x in (k, v))

@@ -96,17 +96,15 @@ class Part:
 
     def attend(self, *qkv: Tensor) -> tuple[Tensor, Tensor]:
         """(out, lse) of the part's own tokens."""
-        q, k, v = qkv
+        q = qkv[0]
         if self._starts:
             op = _ops.int8_attention_varlen if self._int8 else _ops.flash_attention_varlen
             out, lse = op(*map(_packed, qkv), *self._starts, **self._options)
             return _unpacked(out, q), lse.unflatten(0, q.shape[:2])
-        if self._int8 and self._seen is not None:  # This keeps unseen keys out of the scales.
-            kv = _ops.quantize_kv_centred(k, v, self._seen, pv=None)
-            out, lse = _ops.int8_attention_prequantized(q, kv, self._mask, **self._options)
+        if self._int8:  # It reads no key that the mask hides from every query.
+            out, lse = _ops.int8_attention(*qkv, self._mask, **self._options)
         else:
-            op = _ops.int8_attention if self._int8 else _ops.flash_attention
-            out, lse = op(*self._cleared(qkv), self._mask, **self._options)
+            out, lse = _ops.flash_attention(*self._cleared(qkv), self._mask, **self._options)
         return out, lse
 
     def gradients(

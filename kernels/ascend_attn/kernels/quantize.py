@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from ascend_attn.tiles.floats import clip, larger
+from ascend_attn.tiles.floats import NEG_INF, clip, larger, smaller
 from ascend_attn.tiles.memory import Rows, block_at, load_rows, vector_at
 from ascend_attn.tiles.nvidia import interleave_keys
 from ascend_attn.tiles.quantize import (
+    FAINT,
     TINY,
     Int8Keys,
     Int8Queries,
@@ -29,10 +30,13 @@ from ascend_attn.tiles.sequences import (
 )
 
 _LARGE_MEAN = tl.constexpr(0.75)  # As a share of the spread around it.
+_OUTSIZED = tl.constexpr(4.0)  # Times the mean size of the other keys.
+_HUGE = tl.constexpr(1e35)  # A sum of such sizes is finite.
+SHARE_COPIES = tl.constexpr(8)  # They fill the 32 bytes that Ascend moves at a time.
 
 
 class Means(NamedTuple):
-    """A head's statistics over its keys, each of which is summed in `parts` parts."""
+    """A head's statistics, each summed in `parts` parts. Hidden and outsized keys stay out."""
 
     parts: tl.int32
     PARTS: tl.constexpr
@@ -44,8 +48,15 @@ class Means(NamedTuple):
     """`None` if V stays float."""
     spread_ptr: tl.tensor = None
     """How far V lies from its mean."""
-    weight_ptr: tl.tensor = None
-    """Each key's share in them. A key whose weight is negative is read as zeros."""
+    share_ptr: tl.tensor = None
+    """The share of the head's keys that a part has counted."""
+    bias_ptr: tl.tensor = None
+    """The largest bias of each key. At -inf it is read as zeros, and at FAINT not counted."""
+
+
+@helper
+def _only(tile: tl.tensor, is_kept: tl.tensor) -> tl.tensor:
+    return tl.where(is_kept[:, None], tile, 0.0)  # A product would keep NaN.
 
 
 @helper
@@ -60,7 +71,7 @@ def _read(
 ) -> tl.tensor:
     tile = load_rows(x, at, h, row, length, ROWS).to(tl.float32)
     if is_read is not None:
-        tile = tl.where(is_read[:, None], tile, 0.0)  # A product would keep NaN.
+        tile = _only(tile, is_read)
     return tile
 
 
@@ -72,37 +83,61 @@ def _add_parts(
     return tl.sum(tl.load(block_at(ptr, head, PARTS, COLS), mask=written, other=0.0), 0)
 
 
+@helper
+def _of_usual_size(tile: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    """1 for each `counted` row that is finite and not outsized beside the others, and otherwise 0.
+
+    A row that has no other to be compared with gets 0.
+    """
+    size = tl.sum(tl.abs(tile), 1)
+    counted = tl.where(size < _HUGE, counted, 0.0)
+    size = tl.where(counted > 0, size, 0.0)
+    others = tl.sum(counted, 0) - counted
+    is_usual = size * others <= _OUTSIZED * (tl.sum(size, 0) - size)
+    return tl.where(is_usual, smaller(counted, others), 0.0)
+
+
 @kernel
 def channel_means(
     k: Rows, v: Rows, means: Means, batch: Batch, ROWS: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     """A task is one part of a head's statistics.
 
-    V's spread is measured against the mean of each ROWS keys, which saves a second pass.
+    A key's size, and V's spread, are measured within each ROWS keys, which saves a second pass.
     """
     for task in range(tl.program_id(0), batch.tasks, tl.num_programs(0)):
         head, part = task // means.parts, task % means.parts
         h = head % batch.heads
         at, keys = find_sequence(batch, head // batch.heads, batch.length, OUTER)
-        k_sum = tl.full([ROWS, k.COLS], 0.0, tl.float32)
+        k_sum, shares = tl.full([k.COLS], 0.0, tl.float32), tl.full([ROWS], 0.0, tl.float32)
         v_sum, spread = tl.full([v.COLS], 0.0, tl.float32), tl.full([v.COLS], 0.0, tl.float32)
         for row in range(part * ROWS, keys, means.parts * ROWS):
-            if means.weight_ptr is None:
+            if means.bias_ptr is None:
                 left = (keys - row).to(tl.float32) - tl.arange(0, ROWS).to(tl.float32)
-                weight, is_read = clip(left, 0.0, 1.0) / keys.to(tl.float32), None
+                counted = clip(left, 0.0, 1.0)
             else:
                 index = head * (tl.cdiv(keys, TILE) * (TILE // ROWS)) + row // ROWS
-                weight = larger(tl.load(vector_at(means.weight_ptr, index, ROWS)), 0.0)
-                is_read = weight > 0
-            k_sum += _read(k, at, h, row, keys, is_read, ROWS) * weight[:, None]
+                counted = tl.where(
+                    tl.load(vector_at(means.bias_ptr, index, ROWS)) > FAINT, 1.0, 0.0
+                )
+            tile = _read(k, at, h, row, keys, None, ROWS)
+            weight = _of_usual_size(tile, counted)
             if means.v_ptr is not None:
-                values = _read(v, at, h, row, keys, is_read, ROWS)
+                values = _read(v, at, h, row, keys, None, ROWS)
+                weight *= _of_usual_size(values, counted)
+            weight /= keys.to(tl.float32)
+            shares += weight
+            k_sum += tl.sum(_only(tile, weight > 0) * weight[:, None], 0)
+            if means.v_ptr is not None:
+                values = _only(values, weight > 0)
                 added = tl.sum(values * weight[:, None], 0)
                 centre = added / larger(tl.sum(weight, 0), TINY)
                 spread += tl.sum(tl.abs(values - centre[None, :]) * weight[:, None], 0)
                 v_sum += added
         own = head * means.PARTS + part
-        tl.store(vector_at(means.k_ptr, own, k.COLS), tl.sum(k_sum, 0))
+        tl.store(vector_at(means.k_ptr, own, k.COLS), k_sum)
+        share = tl.full([SHARE_COPIES], tl.sum(shares, 0), tl.float32)
+        tl.store(vector_at(means.share_ptr, own, SHARE_COPIES), share)
         if means.v_ptr is not None:
             tl.store(vector_at(means.v_ptr, own, v.COLS), v_sum)
             tl.store(vector_at(means.spread_ptr, own, v.COLS), spread)
@@ -110,20 +145,21 @@ def channel_means(
 
 @helper
 def _centre_and_size(
-    means: Means, head: tl.tensor, parts: tl.tensor, COLS: tl.constexpr
+    means: Means, head: tl.tensor, parts: tl.tensor, share: tl.tensor, COLS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """What is subtracted from each channel of V, and what it is then divided by.
 
     Weights that round to zero lose their share of V's mean, so a large mean is taken out. A small
     one stays, because taking it out would enlarge the tiny values of attention sinks.
     """
-    mean = _add_parts(means.v_ptr, head, parts, means.PARTS, COLS)
-    spread = _add_parts(means.spread_ptr, head, parts, means.PARTS, COLS)
+    mean = _add_parts(means.v_ptr, head, parts, means.PARTS, COLS) / share
+    spread = _add_parts(means.spread_ptr, head, parts, means.PARTS, COLS) / share
     is_large = tl.sum(tl.abs(mean) - _LARGE_MEAN * spread, 0) > 0
     centre = mean * (is_large.to(tl.float32) * means.centring)
     size = larger(spread, tl.abs(mean - centre))
     # Only channels above the average are scaled down.
-    return centre, larger(size, larger(tl.sum(size + tl.abs(mean) * 2.0**-12, 0) / COLS, TINY))
+    average = tl.sum(size + tl.abs(mean) * 2.0**-12, 0) / COLS
+    return centre, larger(size, tl.where(average > TINY, average, 1.0))
 
 
 @helper
@@ -159,16 +195,18 @@ def quantize_keys_values(
         head = b * batch.heads + h
         tile = first_tile(batch, b, at, h, batch.heads, length, TILE) + start // TILE
         parts = tl.minimum(means.parts, tl.cdiv(length, ROWS))  # A short sequence has fewer.
-        key_mean = _add_parts(means.k_ptr, head, parts, means.PARTS, k.COLS)
+        shares = _add_parts(means.share_ptr, head, parts, means.PARTS, SHARE_COPIES)
+        share = larger(tl.reduce(shares, 0, larger), TINY)
+        key_mean = _add_parts(means.k_ptr, head, parts, means.PARTS, k.COLS) / share
         if means.v_ptr is not None:
-            mean, size = _centre_and_size(means, head, parts, v.COLS)
+            mean, size = _centre_and_size(means, head, parts, share, v.COLS)
         sums = tl.full([v.COLS], 0.0, tl.float32)
 
         for step in range(TILE // ROWS):
             row, index = start + step * ROWS, tile * (TILE // ROWS) + step
             is_read = None
-            if means.weight_ptr is not None:
-                is_read = tl.load(vector_at(means.weight_ptr, index, ROWS)) >= 0
+            if means.bias_ptr is not None:
+                is_read = tl.load(vector_at(means.bias_ptr, index, ROWS)) > NEG_INF
             keys = _read(k, at, h, row, length, is_read, ROWS) - key_mean[None, :]
             keys, scale = quantize_rows(rotate(keys), TO_INT)
             tl.store(block_at(k_out.ptr, index, ROWS, k.COLS), keys)

@@ -1,10 +1,6 @@
 """Launching int8 attention."""
 
-import math
 from collections.abc import Callable
-
-import torch
-from torch import Tensor
 
 from ascend_attn.config.shapes import MASKS, Config, Tunable
 from ascend_attn.devices import Device
@@ -111,37 +107,14 @@ class _Int8:
         return result
 
 
-def _kept_and_counted(mask: Tensor, kv_heads: int) -> tuple[Tensor, Tensor | None]:
-    """The keys that a key mask leaves to some head of their group, and those that set the scales.
-
-    A key that is padded with `finfo.min` counts only if its head has no other key.
-    """
-
-    def for_group(keys: Tensor) -> Tensor:
-        return keys if keys.shape[1] == 1 else keys.unflatten(1, (kv_heads, -1)).any(2)
-
-    mask = masks.compact(mask)[:, :, 0]
-    if mask.dtype == torch.bool:
-        return for_group(mask), None
-    real = for_group(mask > torch.finfo(mask.dtype).min)
-    return for_group(mask != -math.inf), real | ~real.any(-1, keepdim=True)
-
-
 def plan_int8(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
     def plan(seen: Problem, x: Inputs) -> Run[Result]:
         if 0 in seen.scores_shape:
             return lambda x: without_keys(seen.empty_outputs(x.q))
-        by_key = masks.mask_form(x.attn_mask) == "key"
-        call = Quantizing(seen.keys, seen.options, masked=by_key)
-        quantize = KeysQuantizer(device, call, x, seen if seen.packed else None)
+        masked = x.attn_mask is not None or seen.mask_blocks is not None
+        quantize = KeysQuantizer(device, Quantizing(seen.keys, seen.options, masked), x, seen)
         attend = _Int8(device, seen, x)  # The kernel takes the mask itself, and not the bias.
-
-        def run(x: Inputs) -> Result:
-            if by_key and x.attn_mask is not None:
-                return attend(x, quantize(x, *_kept_and_counted(x.attn_mask, seen.keys.heads)))
-            return attend(x, quantize(x))
-
-        return run
+        return lambda x: attend(x, quantize(x))
 
     options = problem.options._replace(pv=problem.options.pv or device.lowering.pv)
     return with_seen_keys(problem._replace(options=options), x, plan)

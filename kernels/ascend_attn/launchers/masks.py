@@ -87,7 +87,7 @@ def padded_bias(mask: torch.Tensor, length: int, tile: int) -> torch.Tensor:
     return bias
 
 
-def _kernel_mask(
+def kernel_mask(
     mask: torch.Tensor, problem: Problem, config: Config, by_keys: bool
 ) -> torch.Tensor:
     """What the kernel reads. A dense mask is copied only if its rows are not dense."""
@@ -107,7 +107,7 @@ def mask_strides(
     """Of the batch, head and row axes of what the kernel reads."""
     if mask is None:
         return 0, 0, 0
-    return live_strides(_kernel_mask(mask, problem, config, by_keys))[:3]
+    return live_strides(kernel_mask(mask, problem, config, by_keys))[:3]
 
 
 def bias_pointers(
@@ -119,7 +119,7 @@ def bias_pointers(
     scoring: Scoring | None = None,
 ) -> dict[str, torch.Tensor | None]:
     """The pointers of a `Scoring`, which has to be given if the cube applies some of its masks."""
-    mask = None if x.attn_mask is None else _kernel_mask(x.attn_mask, problem, config, by_keys)
+    mask = None if x.attn_mask is None else kernel_mask(x.attn_mask, problem, config, by_keys)
     by_dot = scoring is not None and scoring.edges.WHEN == "dot"
     if mask is not None and scoring is not None and scoring.mask.KIND == "dot":
         mask = mask.bfloat16()[..., None].expand(-1, -1, -1, DOT_DEPTH.value).contiguous()

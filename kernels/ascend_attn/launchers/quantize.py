@@ -1,7 +1,6 @@
 """Launching the kernels that quantise Q, K and V."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -11,16 +10,19 @@ from torch import Tensor
 from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device, Lowering
 from ascend_attn.kernels.quantize import (
+    SHARE_COPIES,
     Means,
     channel_means,
     quantize_keys_values,
     quantize_queries,
 )
-from ascend_attn.launchers.inputs import Run
+from ascend_attn.launchers.inputs import Run, shapes_of
+from ascend_attn.launchers.masks import padded_bias
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.records import query_batch
 from ascend_attn.launchers.sequences import Pass, bind_tables
 from ascend_attn.launchers.strides import live_strides, rows_records, without_data
+from ascend_attn.launchers.visibility import plan_key_bias
 from ascend_attn.problems.attention import Keys, Problem
 from ascend_attn.problems.checks import has_dense_rows
 from ascend_attn.problems.int8 import HEAD_DIMS, KEY_TILE, Quantized, Quantizing, padded_dim
@@ -67,23 +69,14 @@ def buffer_records(
     return k, Int8Values(padded_dim(keys.dim_v), load, lowering.loads_ahead, transposed)
 
 
-def _key_weights(kv: Quantized, kept: Tensor, counted: Tensor | None) -> Tensor:
-    """Fill in the bias of removed keys, and return the weights of `Means`."""
-    length = kv.sizes.shape[2]
-    kv.key_bias.fill_(-math.inf)[..., :length].masked_fill_(kept, 0)
-    weights = torch.exp(kv.key_bias)
-    if counted is not None:
-        weights[..., :length] *= counted
-    return weights / weights.sum(-1, keepdim=True).clamp(min=1) + kv.key_bias
-
-
 class KeysQuantizer:
-    """Quantises K and V, for a call that has keys. `packed` is the problem of packed sequences."""
+    """Quantises K and V, for a call that has keys. `quantize_kv` has no `problem`."""
 
     def __init__(
-        self, device: Device, call: Quantizing, x: Inputs, packed: Problem | None = None
+        self, device: Device, call: Quantizing, x: Inputs, problem: Problem | None = None
     ) -> None:
-        self._device, self._call, self._packed = device, call, packed
+        self._device, self._call, self._problem, self._like = device, call, problem, shapes_of(x)
+        self._packed = packed = problem if problem and problem.packed else None
         self._k, self._v = _Padded(device.lowering, x.k), _Padded(device.lowering, x.v)
         like = Quantized.empty(self._k.like, call.keys, call.options.pv, call.masked, bool(packed))
         self._allocate = device.allocator(*like)
@@ -91,7 +84,7 @@ class KeysQuantizer:
         self._run = Tuned(device, QUANTIZE.shape(x.k.dtype, call.keys.widest, mask), self._bind)
 
     def _bind(self, config: Config) -> Callable[..., None]:
-        device, packed, (keys, options, _, centred) = self._device, self._packed, self._call
+        device, packed, (keys, options, masked, centred) = self._device, self._packed, self._call
         layout = "THD" if packed else options.layout
         means = Means(min(triton.cdiv(keys.length, config.block_m), _PARTS), _PARTS, float(centred))
         heads = keys.batch * keys.heads
@@ -119,14 +112,18 @@ class KeysQuantizer:
             TO_INT=device.lowering.to_int,
         )
 
-        widths = {"means_k": k_out.COLS}
+        widths = {"means_k": k_out.COLS, "means_share": SHARE_COPIES.value}
         if options.pv == "int8":
             widths |= dict.fromkeys(("means_v", "means_spread"), v_out.COLS)
         like = self._k.like.new_empty(0, dtype=torch.float32)
         allocate = device.allocator(*(like.new_empty(heads, _PARTS, n) for n in widths.values()))
+        key_bias = self._key_mask_as_bias
+        if self._problem and masked:
+            key_bias = plan_key_bias(device, self._problem, self._like)
 
-        def run(x: Inputs, kv: Quantized, weights: Tensor | None) -> None:
-            shared = {"k": self._k(x.k), "v": self._v(x.v), "weight": weights}
+        def run(x: Inputs, kv: Quantized) -> None:
+            bias = kv.key_bias.copy_(key_bias(x)) if masked else None
+            shared = {"k": self._k(x.k), "v": self._v(x.v), "means_bias": bias}
             shared.update(zip(widths, allocate(x.k), strict=True))
             outputs = {"k_out": kv.k, "k_out_scale": kv.k_scale, "k_out_mean": kv.k_mean}
             if options.pv == "int8":
@@ -138,12 +135,14 @@ class KeysQuantizer:
 
         return run
 
-    def __call__(
-        self, x: Inputs, kept: Tensor | None = None, counted: Tensor | None = None
-    ) -> Quantized:
-        """Keys that are not `kept` are removed. Those not `counted` stay out of the statistics."""
+    def _key_mask_as_bias(self, x: Inputs, /) -> Tensor:
+        assert x.key_mask is not None
+        kept = x.key_mask[:, None] if x.key_mask.dim() == 2 else x.key_mask[:, :, 0]
+        return padded_bias(kept, self._call.keys.length, KEY_TILE)
+
+    def __call__(self, x: Inputs) -> Quantized:
         kv = Quantized._make(self._allocate(x.k))
-        self._run(x, kv, None if kept is None else _key_weights(kv, kept, counted))
+        self._run(x, kv)
         return kv
 
 
@@ -151,14 +150,7 @@ def plan_quantize(device: Device, call: Quantizing, x: Inputs) -> Run[list[Tenso
     if 0 in call.keys[:3]:
         return lambda x: call.empty_outputs(x.k)
     quantize = KeysQuantizer(device, call, x)
-
-    def run(x: Inputs) -> list[Tensor]:
-        kept = x.key_mask
-        if kept is not None:
-            kept = kept[:, None] if kept.dim() == 2 else kept[:, :, 0]
-        return call.results(quantize(x, kept))
-
-    return run
+    return lambda x: call.results(quantize(x))
 
 
 class QueriesQuantizer:

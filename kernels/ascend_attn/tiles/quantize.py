@@ -12,6 +12,8 @@ from ascend_attn.tiles.vendor import FOR_ASCEND
 KEY_TILE = tl.constexpr(128)
 """Quantised K and V are laid out in tiles of this many keys."""
 TINY = tl.constexpr(1e-30)  # The least scale: it keeps an all-zero row from dividing by zero.
+FAINT = tl.constexpr(-5000.0)
+"""A bias of at most this marks padding, whether it is -1e4, -1e9 or `finfo.min`."""
 
 
 class Int8Queries(NamedTuple):

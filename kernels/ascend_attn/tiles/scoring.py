@@ -96,7 +96,7 @@ def as_bias(values: tl.tensor) -> tl.tensor:
 
 
 @helper
-def _load_dense(
+def load_dense(
     ptr: tl.tensor,
     stride: tl.tensor,
     row: tl.tensor,
@@ -124,9 +124,9 @@ def _load_bias(
     elif mask.KIND == "rows":
         bias = tl.load(mask.ptr + (head + task.row) + tl.arange(0, M))[:, None]
     elif mask.KIND == "dense":
-        bias = _load_dense(mask.ptr + head, mask.s, task.row, tile.col, task.rows, task.cols, M, N)
+        bias = load_dense(mask.ptr + head, mask.s, task.row, tile.col, task.rows, task.cols, M, N)
     else:
-        bias = _load_dense(mask.ptr + head, mask.s, tile.col, task.row, task.cols, task.rows, N, M)
+        bias = load_dense(mask.ptr + head, mask.s, tile.col, task.row, task.cols, task.rows, N, M)
         bias = tl.trans(bias)
     return bias
 

@@ -323,6 +323,13 @@ class QuantizeSuite(AttentionSuite):
     def variants(self, shape: ShapeClass) -> Iterable[Workload]:
         for pv in ((), ("float_pv",)):
             yield self._call(shape, 333, *_TYPICAL_FEATURES[shape.mask], *pv)
+        if shape[1:4] == ("bf16", 128, "key"):  # These search for hidden keys.
+            for features in (
+                ("blocks",),
+                ("narrow_blocks", "window", "query_mask"),
+                ("float_mask",),
+            ):
+                yield self._call(shape, 333, *features)
 
     def cases(self) -> Iterator[Workload]:
         for features in (("junk",), ("key_mask", "bshd")):

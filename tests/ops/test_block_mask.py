@@ -5,13 +5,12 @@ import math
 
 import pytest
 import torch
-from torch._C import DispatchKey
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import flex_attention as flex
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_attn import BlockMask, flash_attention, select_blocks, video_order
 from ascend_attn.sparse.means import block_means
+from support.ai_cpu import Recorder, on_the_ai_cpu
 from support.attention import DEVICE, LOWEST, assert_same_bits, qkv, randn
 from support.blocks import expanded, grid
 
@@ -341,34 +340,10 @@ def test_a_compiled_function_returns_the_same_mask(name):
     assert torch.equal(got.keep, build(*tensors).keep)
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "ascend_attn":  # Record what it does inside.
-            with self:
-                return function._op_dk(DispatchKey.CompositeExplicitAutograd, *args)
-        result = function(*args, **(kwargs or {}))
-        if not function.is_view:
-            self.calls.append((function.overloadpacket.__name__, args, result))
-        return result
-
-
 @pytest.mark.parametrize("name", BUILDERS)
 def test_building_avoids_what_cann_runs_on_the_ai_cpu(name):
     build, tensors = builders()[name]
-    with Recorder() as recorder:
-        build(*tensors)
-    for op, args, result in recorder.calls:
-        if op in ("sort", "topk"):
-            assert args[0].is_floating_point()
-        elif op == "cumsum":
-            assert result.dtype != torch.int64
-        elif op.startswith("scatter"):
-            assert args[0].dtype in (torch.int8, torch.int32, torch.float32)
-            assert args[1] in (-1, args[0].dim() - 1)
+    assert on_the_ai_cpu(lambda: build(*tensors)) == []
 
 
 def test_selection_makes_one_temporary_of_q_and_one_of_k():

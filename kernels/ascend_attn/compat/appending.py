@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ascend_attn.api.segments import count_boundaries
+
 
 class Tokens(NamedTuple):
     """Each token's request, and its number within it. Both broadcast to the tokens' shape."""
@@ -19,10 +21,7 @@ class Tokens(NamedTuple):
         first = torch.arange(x.shape[0], device=x.device)
         if starts is None:
             return Tokens(first[:, None], torch.arange(x.shape[1], device=x.device))
-        starts = starts.long().contiguous()
-        is_used, request = within(
-            torch.searchsorted(starts, first, right=True) - 1, len(starts) - 1
-        )
+        is_used, request = within(count_boundaries(starts, x.shape[0]).long() - 1, len(starts) - 1)
         return Tokens(request, first - starts[request], is_used)
 
     def positions(self, first: Tensor, advance: bool = True) -> Tensor:
@@ -42,7 +41,9 @@ def slots(tokens: Tokens, lengths: Tensor, table: Tensor | None, page_size: int)
     """Where each new token goes, or -1 if its request has no room, which spares the next one's."""
     capacity = page_size * (1 if table is None else table.shape[1])
     fits, inside = within(tokens.positions(lengths), capacity)
-    pages = tokens.request if table is None else table[tokens.request, inside // page_size].long()
+    pages = tokens.request
+    if table is not None:  # With indices of two shapes, CANN would use the AI CPU.
+        pages = table[pages.expand_as(inside), inside // page_size].long()
     return torch.where(fits, pages * page_size + inside % page_size, -1)
 
 

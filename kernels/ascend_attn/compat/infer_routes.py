@@ -95,7 +95,7 @@ def _from_cache(
     rows, columns = is_real.nonzero().to(q.device).unbind(1)
     real = function(*(x[rows, columns] for x in queries), *caches, return_lse=True, **options)
     out, lse = _without_keys(q, real[0].shape[-1])
-    out[rows, columns], lse[rows, :, columns] = real[0], real[1].T
+    out[rows, columns], lse.mT[rows, columns] = real[0], real[1].T
     return out, lse
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_attn.api.arguments import geometry
+from ascend_attn.api.segments import count_boundaries
 from ascend_attn.distributed.steps import Region, Step, Tokens
 
 _ops = torch.ops.ascend_attn
@@ -26,12 +27,6 @@ def _starts(cu_seqlens: Tensor, tokens: Tokens, taken: range) -> Tensor:
     """`cu_seqlens` for the `taken` tokens of a shard: how many lie before each boundary."""
     counts = [cu_seqlens.clamp(span.start, span.stop) - span.start for span in tokens]
     return (sum(counts[1:], counts[0]) - taken.start).clamp(0, len(taken)).int()
-
-
-def _documents(starts: Tensor, length: int) -> Tensor:
-    """For each token, the number of boundaries up to it."""
-    positions = torch.arange(length, dtype=starts.dtype, device=starts.device)
-    return torch.searchsorted(starts, positions, right=True, out_int32=True)
 
 
 def _packed(x: Tensor) -> Tensor:
@@ -81,7 +76,8 @@ class Part:
         if not needs_dense_mask(step, settings):
             self._starts = [q_starts, k_starts]
             return
-        of_queries, of_keys = _documents(q_starts, len(rows)), _documents(k_starts, len(columns))
+        of_queries = count_boundaries(q_starts, len(rows))
+        of_keys = count_boundaries(k_starts, len(columns))
         seen = (of_keys >= of_queries[:1].clamp(min=1)) & (
             of_keys <= of_queries[-1:].clamp(max=len(q_starts) - 1)
         )

@@ -9,8 +9,10 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 import ascend_attn
+from ascend_attn.api.segments import count_boundaries
 from ascend_attn.integrations.transformers import batching, documents, verl
 from ascend_attn.integrations.transformers.masks import LazyMask, Pattern, sliding
+from ascend_attn.sparse.grids import listed_blocks
 
 # What a model can ask of its attention function that these kernels do not compute.
 _UNSUPPORTED = {"block_indices": "'sdpa' or 'eager'", "head_mask": "'eager'"}
@@ -170,19 +172,16 @@ def _selected(indices: Tensor, len_k: int) -> Tensor:
             f"{indices.dtype} of {list(indices.shape)}"
         )
     indices = indices[:, None] if indices.dim() == 3 else indices
-    columns = torch.where((indices >= 0) & (indices < len_k), indices, len_k).long()
-    mask = indices.new_zeros((*indices.shape[:-1], len_k + 1), dtype=torch.bool)
-    return mask.scatter_(-1, columns, True)[..., :len_k]
+    return listed_blocks(indices, indices.new_full((), indices.shape[-1]), len_k)
 
 
 def _same_document(cu_q: Tensor, cu_k: Tensor, like: Tensor) -> Tensor:
     """[B, 1, Sq, Sk], from boundaries in the flattened batch."""
 
-    def documents(boundaries: Tensor, length: int) -> Tensor:
-        tokens = torch.arange(len(like) * length, device=like.device).view(-1, 1, length)
-        return torch.searchsorted(boundaries.to(tokens), tokens, right=True)
+    def numbers(boundaries: Tensor, length: int) -> Tensor:
+        return count_boundaries(boundaries.to(like.device), len(like) * length).view(-1, 1, length)
 
-    return documents(cu_q, like.shape[2])[..., None] == documents(cu_k, like.shape[3])[:, None]
+    return numbers(cu_q, like.shape[2])[..., None] == numbers(cu_k, like.shape[3])[:, None]
 
 
 def _packed(

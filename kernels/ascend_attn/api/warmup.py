@@ -15,11 +15,14 @@ from ascend_attn.api.int8 import int8_attention
 from ascend_attn.api.serving import mla_attention, paged_attention
 from ascend_attn.launchers.decode import FEWEST_KEYS, MOST_QUERIES
 from ascend_attn.launchers.flash import FLASH
+from ascend_attn.launchers.loop import FEWEST_UNSHIFTED_KEYS
 from ascend_attn.launchers.masks import compact, mask_form
 from ascend_attn.launchers.merge import bind_merge
 from ascend_attn.launchers.paged import LONG_ROWS
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
 from ascend_attn.problems.checks import own_layout
+from ascend_attn.sparse.block_mask import BlockMask
+from ascend_attn.sparse.grids import count_blocks
 
 
 def _resized(x: Tensor, axis: int, size: int) -> Tensor:
@@ -31,29 +34,44 @@ def _resized(x: Tensor, axis: int, size: int) -> Tensor:
     return x.new_ones(skipped + math.prod(outer) * width)[skipped:].view(*outer, width)[..., :dim]
 
 
+def _resized_blocks(blocks: BlockMask, len_q: int, len_k: int) -> BlockMask:
+    rows, cols = map(count_blocks, (len_q, len_k), blocks.block_size)
+    keep = blocks.keep.new_ones((*blocks.keep.shape[:2], rows, cols))
+    return BlockMask.from_blocks(keep, blocks.block_size)
+
+
+def _window(given: dict[str, Any], len_k: int) -> tuple[int | None, int | None]:
+    """A window with the sides that the call has, but which hides no key from all queries."""
+    windows = given.get("window"), getattr(given.get("block_mask"), "window", None)
+    left, right = (any(x[side] is not None for x in windows if x) for side in (0, 1))
+    return len_k if left else None, 0 if right else None
+
+
 def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Calls like the one with these keywords, which reach the kernels of every length."""
     axis, mask = own_layout(given.get("layout", "BHSD")).index("S"), given.get("attn_mask")
     # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
-    lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | {FLASH.block_n[-1], 255})
+    edges = {FLASH.block_n[-1], 255, *FEWEST_UNSHIFTED_KEYS.values()}
+    lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | edges)
     sizes = [(MOST_QUERIES + 1, len_k) for len_k in lengths]
     sizes += [(len_q, FEWEST_KEYS) for len_q in (1, 2, MOST_QUERIES)]  # On the paged kernel.
-    if mask_form(mask) == "dense":
+    if mask_form(mask) in ("dense", "query"):
         # With one query it is a key mask, and with one key a query mask.
-        sizes += [(2, 1), *((1, len_k) for len_k in lengths)]
+        sizes += [(2, 1), *((1, len_k) for len_k in (1, *lengths))]
     for len_q, len_k in sizes:
         call = given | {name: _resized(given[name], axis, len_k) for name in "kv"}
         # Keys that no query sees would be left out.
-        window = given.get("window") or (None, None)
-        call |= {
-            "align": "bottom_right",
-            "window": (None if window[0] is None else len_k, window[1]),
-        }
+        call |= {"align": "bottom_right", "window": _window(given, len_k)}
+        if (blocks := given.get("block_mask")) is not None:
+            call["block_mask"] = _resized_blocks(blocks, len_q, len_k)
         call["q"] = _resized(given["q"], axis, len_q)
         if mask is not None:
             batch, heads, queries, keys = compact(mask).shape
             shape = batch, heads, len_q if queries > 1 else 1, len_k if keys > 1 else 1
             call["attn_mask"] = mask.new_ones(shape)
+            if call["window"][0] is not None and min(shape[2:]) > 1:
+                # A window cuts off the mask's first columns, and so can undo its alignment.
+                yield call | {"attn_mask": mask.new_ones(math.prod(shape) + 1)[1:].view(shape)}
         yield call
 
 

@@ -1,0 +1,58 @@
+"""After `warmup`, no length compiles a kernel."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from ascend_attn import BlockMask, flash_attention, int8_attention, warmup
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+
+pytestmark = pytest.mark.ascend
+SIZES = [(n, n) for n in (1, 17, 100, 200, 300, 1024, 1500, 2048, 4100)]
+SIZES += [(1, 200), (5, 2051), (300, 40), (130, 1100)]
+
+
+class Counting(StandInNpu):
+    compiled = 0
+
+    def on_compile(self, source):
+        self.compiled += 1
+
+    def on_launch(self, launch):
+        pass
+
+
+def blocks(len_q, len_k, size=(128, 64), window=None):
+    keep = torch.ones(1, 1, -(-len_q // size[0]), -(-len_k // size[1]), dtype=torch.bool)
+    mask = BlockMask.from_blocks(keep, size, (len_q, len_k))
+    return {"block_mask": dataclasses.replace(mask, window=window)}
+
+
+OPTIONS = {
+    "fast": lambda *_: {"precision": "fast", "causal": True},
+    "blocks": blocks,
+    "blocks_with_a_window": lambda *sizes: blocks(*sizes, window=(500, 0)),
+    "query_mask": lambda len_q, _: {"attn_mask": torch.ones(len_q, 1, dtype=torch.bool)},
+    "cut_mask": lambda *sizes: {
+        "attn_mask": torch.ones(sizes, dtype=torch.bool),
+        "window": (700, None),
+        "align": "bottom_right",
+    },
+}
+CALLS = [(flash_attention, name) for name in OPTIONS]
+CALLS += [(int8_attention, name) for name in ("blocks", "cut_mask")]
+
+
+@pytest.mark.parametrize(("function", "name"), CALLS)
+def test_no_length_compiles_after_warmup(function, name):
+    def tensors(len_q, len_k):
+        return [torch.empty(1, 16, n, 128, dtype=torch.bfloat16) for n in (len_q, len_k, len_k)]
+
+    with Counting(PARTS[DEFAULT_PART]).active() as npu:
+        warmup(function, *tensors(300, 300), **OPTIONS[name](300, 300))
+        warm = npu.compiled
+        for sizes in SIZES:
+            function(*tensors(*sizes), **OPTIONS[name](*sizes))
+            assert npu.compiled == warm, sizes

@@ -1,5 +1,6 @@
 """The search for configs, and the worker processes that shield it."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -8,13 +9,15 @@ import pytest
 import torch
 
 from ascend_attn import devices
-from ascend_attn.config import store
-from ascend_attn.config.shapes import Config
+from ascend_attn.config import lookup, store
+from ascend_attn.config.shapes import Config, ShapeClass
+from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.tools import cli
 from ascend_attn.tools.autotune import trials
 from ascend_attn.tools.autotune.search import Journal, Search
 from ascend_attn.tools.autotune.trials import Offline, Trial
 from ascend_attn.tools.isolation import Outcome, Refusal, Workers
+from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.workloads.attention import Attention
 from ascend_attn.tools.workloads.base import Size
 from support.attention import DEVICE
@@ -134,6 +137,47 @@ def test_tuning_for_a_named_model_saves_a_modelled_winner(tmp_path, capsys, monk
     progress = capsys.readouterr().err
     assert "model 1/" in progress
     assert progress.count("emulate 1/1") == 2  # Only the winner, in each dtype.
+
+
+class ByRows(contextlib.nullcontext):
+    """Workers for which fewer rows are faster, but in fp16 slower."""
+
+    def __init__(self, *_):
+        super().__init__(self)
+
+    def call(self, function, trial):
+        rows = trial.config.block_m ** (-1 if trial.workload.dtype == "fp16" else 1)
+        return Outcome(trials.Score(rows) if function is trials.model else None)
+
+    map = Scripted.map
+
+
+@pytest.mark.ascend
+def test_nothing_slower_than_the_config_in_use_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_ATTN_CACHE", str(tmp_path))
+    monkeypatch.setattr(cli.tune, "Workers", ByRows)
+    output, target = tmp_path / "configs.json", ascend_target("Ascend910B3", 20, 40)
+    shape = ShapeClass("flash_attention", "bf16", 64, "none", "short")
+
+    def rows_after(flags):
+        flags = f"tune --shape 1,2,128,64 --mask none --target {target.name} {flags}"
+        assert cli.main([*flags.split(), "--output", str(output)]) == 0
+        table = lookup.Table([*store.read(output), *lookup.shipped().entries])
+        return [table.lookup(target, shape._replace(dtype=x)).block_m for x in ("bf16", "fp16")]
+
+    assert rows_after("") == [128, 128]  # The search alone stops at 256.
+    own = {key: (value,) for key, value in shape._asdict().items()}
+    store.write(output, [store.Entry(target.name, own, Config(32, 32))])
+    assert rows_after("--also fp16") == [32, 128]
+
+
+@pytest.mark.ascend
+def test_the_config_in_use_is_timed_although_it_is_under_the_floor():
+    call = dataclasses.replace(CALL, features=())
+    trial = Trial(call, Config(32, 32), Offline("Ascend910B3", find_compiler()))
+    with pytest.raises(Refusal, match="tiles under"):
+        trials.model(trial)
+    assert trials.model(trial._replace(in_use=True)).seconds > 0
 
 
 @pytest.mark.accelerator

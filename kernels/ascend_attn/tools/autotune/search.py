@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ascend_attn import devices
-from ascend_attn.config.shapes import Config
+from ascend_attn.config.shapes import Config, ShapeClass
 from ascend_attn.tools import disk_cache, workloads
 from ascend_attn.tools.autotune import candidates, trials
 from ascend_attn.tools.autotune.trials import Offline, Trial
@@ -36,7 +36,10 @@ class Journal:
 
 
 class Search:
-    """Scores configs in seconds: modelled for `offline`, or with `None` measured on the device."""
+    """Scores configs in seconds: modelled for `offline`, or with `None` measured on the device.
+
+    `in_use` gives the config that a shape class has today, which is always a candidate.
+    """
 
     def __init__(
         self,
@@ -44,8 +47,16 @@ class Search:
         workers: Workers,
         journal: Journal,
         show: Callable[[str], None],
+        in_use: Callable[[ShapeClass], Config | None] = lambda shape: None,
     ) -> None:
         self._offline, self._workers, self._journal, self._show = offline, workers, journal, show
+        self._in_use = in_use
+
+    def _trial(self, workload: Workload, config: Config) -> Trial:
+        return Trial(workload, config, self._offline, config == self._in_use(workload.shape))
+
+    def _with_config_in_use(self, workload: Workload, configs: Iterable[Config]) -> list[Config]:
+        return list(dict.fromkeys(filter(None, [*configs, self._in_use(workload.shape)])))
 
     def run(self, work: Sequence[Workload]) -> Iterator[tuple[Workload, Scores]]:
         """Each workload, with the score of every config that passed."""
@@ -62,9 +73,18 @@ class Search:
         """The fastest config that is right on all that it will serve."""
         check = trials.verify if self._offline is None else trials.emulate
         for config in sorted(scores, key=scores.__getitem__):
-            if all(self._step(check, [Trial(w, config, self._offline)]) for w in served):
+            if all(self._step(check, [self._trial(w, config)]) for w in served):
                 return config
         return None
+
+    def is_slower(self, workload: Workload, config: Config) -> bool:
+        """Whether a checked config would slow down a workload that it was not tuned on."""
+        configs = self._with_config_in_use(workload, [config])
+        if len(configs) == 1:
+            return False
+        score = trials.measure if self._offline is None else trials.model
+        timed = self._step(score, (self._trial(workload, c) for c in configs), alone=True)
+        return min(timed, key=lambda c: timed[c][0], default=None) != config
 
     def _step(
         self, function: Callable[[Trial], Any], todo: Iterable[Trial], alone: bool = False
@@ -98,9 +118,11 @@ class Search:
     def _first_candidates(self, workload: Workload) -> list[Config]:
         target, shape = devices.of(devices.best()).target, workload.shape
         if target.is_ascend:
-            return [config for group in self._ascend_rounds(workload) for config in group]
-        found = candidates.cuda_configs(shape, self._has_dot(workload), target.lowering.descriptors)
-        return found or [shape.tunable.safe_default]
+            found = [config for group in self._ascend_rounds(workload) for config in group]
+        else:
+            descriptors = target.lowering.descriptors
+            found = candidates.cuda_configs(shape, self._has_dot(workload), descriptors)
+        return self._with_config_in_use(workload, found or [shape.tunable.safe_default])
 
     def _measured(self, workload: Workload) -> Scores:
         def score(configs: Iterable[Config]) -> Scores:
@@ -123,7 +145,7 @@ class Search:
         scores: Scores = {}
 
         def any_overlaps(configs: Iterable[Config]) -> bool:
-            found = self._step(trials.model, (Trial(workload, c, self._offline) for c in configs))
+            found = self._step(trials.model, (self._trial(workload, c) for c in configs))
             scores.update({config: seconds for config, (seconds, _) in found.items()})
             return any(overlapped for _, overlapped in found.values())
 
@@ -134,4 +156,5 @@ class Search:
             ]
             if any_overlaps([*tiles, *others]) or len(scores) >= _ENOUGH_MODELLED:
                 break
+        any_overlaps(self._with_config_in_use(workload, ()))
         return scores

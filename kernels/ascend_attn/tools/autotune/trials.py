@@ -40,6 +40,8 @@ class Trial(NamedTuple):
     config: Config
     offline: Offline | None = None
     """What to model, or `None` to use this machine's device."""
+    in_use: bool = False
+    """Whether calls take this config today. It is then the one to beat, and has no floor."""
 
     def table(self) -> lookup.Table:
         """The candidate for its op, and the shipped configs for any other launch."""
@@ -87,7 +89,8 @@ def _compile(trial: Trial, workload: Workload) -> list[check.Checked]:
         for x in check.record(_stand_in(trial.offline), workload, trial.table())
         if x.shape == trial.workload.shape
     ]
-    if faults := [fault for checked in compiled for fault in checked.faults()]:
+    judged = [checked for checked in compiled if not (trial.in_use and checked.report.fits)]
+    if faults := [fault for checked in judged for fault in checked.faults()]:
         raise Refusal(faults[0])
     return compiled
 
@@ -96,7 +99,8 @@ def model(trial: Trial) -> Score:
     """A candidate's time on the timeline."""
     assert trial.offline is not None
     compiled, (part, compiler) = _compile(trial, trial.workload), trial.offline
-    call = trial.workload.prepare(torch.device("cpu"), values=False)
+    with _stand_in(trial.offline).active():  # A backward workload runs its forward pass here.
+        call = trial.workload.prepare(torch.device("cpu"), values=False)
     with lookup.using(trial.table()), gate.using(trial.workload.family):
         seconds = testing.modelled_time(call, target=part, compiler=compiler.path)
     return Score(seconds, all(checked.report.overlapped for checked in compiled))

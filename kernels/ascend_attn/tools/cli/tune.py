@@ -1,6 +1,7 @@
 """Search for the fastest configs, and save them."""
 
 import argparse
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from ascend_attn.tools.isolation import Workers
 from ascend_attn.tools.timing import device_name
 from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
 from ascend_attn.tools.workloads.base import Size, Workload, family
 
 
@@ -164,6 +166,12 @@ def _also_served(shape: ShapeClass, selectors: dict[str, tuple[Any, ...]]) -> li
     return [workloads.suites()[shape.op].workload(other) for other in shapes if other != shape]
 
 
+def _in_use(output: Path) -> lookup.Table:
+    """The configs of a process that reads `output`, before this run."""
+    own = store.read(output) if output.exists() else []
+    return lookup.Table([*own, *lookup.shipped().entries])
+
+
 def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     device = devices.best()
@@ -175,12 +183,11 @@ def run(arguments: argparse.Namespace) -> int:
             "modelled",
             offline.part,
         )
-        release: str | None = offline.compiler.release
+        target = StandInNpu(PARTS[offline.part], compiler=offline.compiler.release).target
     elif arguments.compiler:
         raise UsageError("--compiler goes with --target; a device is tuned with its own compiler")
     else:
         target = devices.of(device).target
-        release = target.compiler
         name, source, where = (
             target.family if arguments.family else target.name,
             "measured",
@@ -188,7 +195,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
         if not target.is_ascend and any(family(op) == "scheduled" for op in arguments.op):
             raise UsageError("the hand-scheduled kernels need an NPU, or --target to model one")
-    output = arguments.output or lookup.user_file()
+    release, output = target.compiler, arguments.output or lookup.user_file()
     store.check_writable(output)
     work = list(_workloads(arguments))
     for op in arguments.op:
@@ -202,20 +209,25 @@ def run(arguments: argparse.Namespace) -> int:
         journal.discard()
     resumed = f", resuming after {len(journal.outcomes)} trials" if journal.outcomes else ""
     progress(f"tuning {len(work)} shape classes, {source} for {where}{resumed}")
-    failures = 0
+    failures, in_use = 0, functools.partial(_in_use(output).lookup, target)
     with Workers(arguments.jobs, arguments.timeout) as workers:
-        search = Search(offline, workers, journal, progress)
+        search = Search(offline, workers, journal, progress, in_use)
         for workload, scores in search.run(work):
             selectors = _selectors(workload.shape, arguments.also)
-            best = search.best(scores, [workload, *_also_served(workload.shape, selectors)])
+            others = _also_served(workload.shape, selectors)
+            best = search.best(scores, [workload, *others])
             if best is None:
                 failures += 1
                 print(f"{workload}: no candidate passed, so nothing is saved for it", flush=True)
                 continue
             note = f"{scores[best] * 1e6:.0f} us on {where}: {str(workload).partition(' ')[2]}"
-            store.save(
-                output, Entry(name, selectors, best, source, note, (release,) if release else ())
-            )
+            slowed = [other for other in others if search.is_slower(other, best)]
+            singly = [_selectors(x.shape, []) for x in (workload, *others) if x not in slowed]
+            for saved in singly if slowed else [selectors]:
+                compilers = (release,) if release else ()
+                store.save(output, Entry(name, saved, best, source, note, compilers))
+            for other in slowed:
+                print(f"{other.shape} keeps its config, which is faster there", flush=True)
             print(f"{workload}: {best}, {scores[best] * 1e6:.1f} us {source}", flush=True)
     journal.discard()
     print(f"saved {len(work) - failures} configs in {output}")

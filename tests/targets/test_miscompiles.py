@@ -10,7 +10,8 @@ import pytest
 import torch
 import triton
 
-from ascend_attn import kernels
+from ascend_attn import flash_attention, kernels
+from ascend_attn.devices import gate
 from ascend_attn.testing import EmulationError, emulate
 from ascend_attn.tools.toolchain import mlir
 from ascend_attn.tools.toolchain.listing import Values
@@ -82,6 +83,12 @@ EXAMPLES = {
         {"trips": 7, "depth": 2},
         lambda a, b: (a @ b).sum(1).abs(),
         depth=1,
+    ),
+    "hinted_row": Example(
+        {"a": ONE, "b": SEVEN, "row": (7, 1, 64)},
+        {"trips": 7},
+        lambda a, b, row: ((a @ b).abs() * row).sum(0),
+        {"set_workspace_multibuffer": 1},
     ),
     "flag_overflow": Example(
         {"a": ONE, "b": (9, 4, *ONE)}, {"trips": 9}, lambda a, b: (a @ b).amax(1).sum(0), depth=2
@@ -257,6 +264,34 @@ def test_no_shipped_kernel_has_a_pattern(workload, release):
             assert_masked_loads_follow_a_fill(cube)
         else:
             assert shrunken_dots(cube) == [], name
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 100), (1, 2, 1, 1)], ids=str)
+def test_the_gradient_of_a_key_mask_sums_several_tiles_of_queries(shape):
+    """Its loop is not pipelined, so the mask's row must not ask for two buffers."""
+    q, k, v = torch.randn(3, 2, 2, 100, 64, dtype=torch.bfloat16)
+    mask = torch.randn(shape, requires_grad=True)
+
+    def gradient():
+        return torch.autograd.grad(flash_attention(q, k, v, mask).float().sum(), mask)
+
+    want = gradient()
+    with emulate():
+        torch.testing.assert_close(gradient(), want, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "call",
+    [
+        Attention("int8_attention", "fp16", Size(1, 2, 1, 182, 2304, 64), ("wide_blocks",)),
+        Cached("paged_attention_int8", "bf16", Size(3, 6, 2, 21, 65, 99), 16, ("window",)),
+    ],
+    ids=str,
+)
+def test_the_first_config_compiles_at_the_first_try(call):
+    with emulate(compiler="1.1.0", fresh=True), gate.using("portable"):
+        assert call.error(CPU) <= 1  # A step down is an error in the tests.
 
 
 @pytest.mark.parametrize("page_size", [0, 256])

@@ -60,6 +60,10 @@ class Lowering:
         options = self.unaligned(options)
         return options | {"set_workspace_multibuffer": 1} if self.options else options
 
+    def may_load_ahead(self, options: dict[str, Any]) -> bool:
+        """Not in an unpipelined loop: compiler 1.2.0 would run two trips on its one workspace."""
+        return self.loads_ahead and options.get("set_workspace_multibuffer") != 1
+
     def unaligned(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options for dots whose sizes may not be multiples of 16, as `unit_flag` requires."""
         return {name: value for name, value in options.items() if name != "unit_flag"}

@@ -125,6 +125,7 @@ def _exponent(lowering: Lowering, call: Call, narrows: bool) -> Exponent:
 
 
 def choose_loop(lowering: Lowering, call: Call, config: Config) -> Loop:
+    tuned_rows = config.block_m
     problem, config, redo = call.problem, _within_blocks(call, config), _has_redo(call)
     forms = ("query", "key") if call.kernel == "backward_kv" else ("key", "query")
     dense = "transposed" if call.kernel == "backward_kv" else "dense"
@@ -160,7 +161,9 @@ def choose_loop(lowering: Lowering, call: Call, config: Config) -> Loop:
         tile = config.block_n // joined
     config = dataclasses.replace(config, block_n=tile)
     load, options = _load(lowering, call, config)
-    options = lowering.with_rows(options, config.block_m)
+    # Compiler 1.1.0 crashes if it cuts an int8 tile that a block mask has already halved.
+    is_uncut = is_int8 and config.block_m < tuned_rows
+    options = lowering.with_rows(options, 1 if is_uncut else config.block_m)
     # At such a scale, a product that overflows fp16 downwards has no weight, and one that
     # underflows has the weight of 0.
     half = call.unshifted and not is_int8 and lowering.on_cube and 0.01 <= problem.scale <= 100

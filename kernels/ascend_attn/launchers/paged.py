@@ -102,6 +102,11 @@ class Paged:
         # With batch_invariant, every step runs the one kernel that suits a long prompt.
         self._tokens = MOST_TOKENS if problem.options.batch_invariant else requests.mean_tokens
         rows = self._group * self._tokens
+        # Ascend leaves a tile of several int8 pieces to one vector core, unless its rows fill
+        # blocks of 32 bytes. Only the few rows of the short class fit there.
+        in_pieces = device.lowering.on_cube and (self._cache.paging.PAGE or 0) % _LONGEST_PIECE
+        if in_pieces and cache.is_int8 and (cache.dim % 32 or cache.dim_v % 32):
+            rows = 0
         self.run = Tuned(
             device, tunable.shape(x.q.dtype, problem.keys.widest, "causal", rows), self._bind
         )

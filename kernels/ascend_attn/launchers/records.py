@@ -58,7 +58,7 @@ def loop_records(lowering: Lowering, call: Call, loop: Loop, x: Inputs) -> dict[
     problem, config, by_keys = call.problem, loop.config, call.kernel == "backward_kv"
     grain = 1 if loop.load == "whole" and call.kernel != "int8" else config.block_n
     b, h, s = masks.mask_strides(x.attn_mask, problem, config, by_keys)
-    mask = Mask(b, h, s, loop.mask, lowering.loads_ahead)
+    mask = Mask(b, h, s, loop.mask, lowering.may_load_ahead(loop.options))
     edges, shaped = Edges(loop.edges), shaping(problem, x.alibi_slopes)
     tiles = walk(problem, config, grain, by_keys)
     return {

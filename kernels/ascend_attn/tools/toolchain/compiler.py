@@ -196,7 +196,7 @@ def compile_source(source: Source, compiler: Compiler, fresh: bool = False) -> R
     """Compile a kernel, or recall the result of doing so.
 
     The compiler is not deterministic: addresses and barriers differ from run to run. With `fresh`,
-    it runs again, and the cache keeps the result that it has.
+    it runs exactly once, as it does for a user, and the cache keeps the result that it has.
     """
     try:
         linalg, flags = _compiler_input(source)
@@ -211,7 +211,7 @@ def compile_source(source: Source, compiler: Compiler, fresh: bool = False) -> R
     name = f"compile/{_digest(linalg, flags, binary, _HIVMC, _GENERIC_FORM)}"
     if (saved := disk_cache.read(name)) is not None and not fresh:
         return Report(*saved)
-    for _ in range(_TRIES):
+    for _ in range(1 if fresh else _TRIES):
         try:
             report = _compile(linalg, flags, compiler)
         except subprocess.TimeoutExpired:

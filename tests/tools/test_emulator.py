@@ -29,7 +29,6 @@ from ascend_attn.tools.emulator.sync import FIX, M, Pipes, UnitFlags
 from ascend_attn.tools.isolation import Outcome, Refusal
 from ascend_attn.tools.toolchain import mlir
 from ascend_attn.tools.toolchain.install import ToolchainError, find_compiler
-from ascend_attn.tools.workloads import drawn
 from ascend_attn.tools.workloads.attention import Attention
 from ascend_attn.tools.workloads.base import Size
 from ascend_attn.tools.workloads.rows import Rows
@@ -421,16 +420,3 @@ def test_a_source_has_the_same_key_in_every_process():
     first, second = (python("-c", KEYS, PYTHONHASHSEED=seed).stdout.split() for seed in "12")
     assert first == second
     assert len(set(first)) == 2
-
-
-def test_the_random_calls_cover_every_op_compiler_and_core_count():
-    calls = [drawn.draw(seed) for seed in range(600)]
-    assert calls[77] == drawn.draw(77)
-    assert {call.op for call in calls} == set(drawn.OPS)
-    assert len({(call.target, call.compiler) for call in calls}) == 6
-
-
-def test_the_hunt_counts_its_calls():
-    seeds = [seed for seed in range(600) if drawn.draw(seed).op == "append_kv"][:2]
-    flags = "--op", "append_kv", "--seeds", 0, seeds[-1] + 1
-    assert re.search(r"\| all +\| 2 +\| 0 +\| 0 ", python(ROOT / "bench/hunt.py", *flags).stdout)

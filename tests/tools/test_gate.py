@@ -172,10 +172,9 @@ def run_check(monkeypatch, tmp_path):
     """Runs `check` with two hand-scheduled ops. Returns its status and its report."""
 
     def suite(op, toy):
-        shape = Toy(op).shape
-        axes = {key: [value] for key, value in shape._asdict().items()}
         return types.SimpleNamespace(
-            tunable=types.SimpleNamespace(name=op, axes=axes, shapes=lambda: [shape]),
+            tunable=types.SimpleNamespace(name=op),
+            main_shapes=lambda: [Toy(op).shape],
             cases=lambda: [Toy(op, **toy)] * 2,
             workload=lambda shape, size: Toy(op),
         )

@@ -6,7 +6,6 @@ import functools
 import itertools
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -80,18 +79,8 @@ def _time_peer(workload: Workload) -> tuple[str, float] | None:
     return peer and (peer[0], median_seconds(peer[1], devices.best()))
 
 
-def _benchmarks(suite: Suite, size: Size | None) -> Iterator[Workload]:
-    """The longest bucket in bf16, near head size 128, with the two lightest masks."""
-    axes = suite.tunable.axes
-    wanted = {
-        "dtype": ["bf16" if "bf16" in axes["dtype"] else axes["dtype"][0]],
-        "head_dim": [min(axes["head_dim"], key=lambda dim: abs(dim - 128))],
-        "mask": axes["mask"][:2],
-        "length": axes["length"][-1:],
-    }
-    for shape in suite.tunable.shapes():
-        if all(getattr(shape, key) in values for key, values in wanted.items()):
-            yield suite.workload(shape, size)
+def _benchmarks(suites: list[Suite], size: Size | None) -> list[Workload]:
+    return [suite.workload(shape, size) for suite in suites for shape in suite.main_shapes()]
 
 
 def _brief(text: str | None) -> str:
@@ -156,7 +145,7 @@ class _Check:
         return [workload, "ok", f"{ours.value * 1e3:.3f}", name, *_beside(ours.value, seconds)]
 
     def speed(self, suites: list[Suite]) -> None:
-        calls = [call for suite in suites for call in _benchmarks(suite, self._size)]
+        calls = _benchmarks(suites, self._size)
         rows = [self._speed_row(x, self._workers.call(_time_ours, x, "portable")) for x in calls]
         note = "These are the interpreter's times, and say nothing of any device."
         print("\n" + self._table("Speed", _SPEED_COLUMNS, rows, note if self._size else ""))
@@ -180,7 +169,7 @@ class _Check:
 
     def _try_speed(self, suites: list[Suite]) -> None:
         rows = []
-        for call in (call for suite in suites for call in _benchmarks(suite, self._size)):
+        for call in _benchmarks(suites, self._size):
             ours = self._workers.call(_time_ours, call, "scheduled")
             portable = (
                 None if ours.error else self._workers.call(_time_ours, call, "portable").value

@@ -108,5 +108,14 @@ class Suite(ABC):
     def cases(self) -> Iterable[Workload]:
         """Small calls that find a kernel's faults on a new device."""
 
+    def main_shapes(self) -> list[ShapeClass]:
+        """The longest bucket in bf16, near head size 128, with the two lightest masks."""
+        axes = self.tunable.axes
+        dim = min(axes["head_dim"], key=lambda dim: abs(dim - 128))
+        return [
+            ShapeClass(self.tunable.name, "bf16", dim, mask, axes["length"][-1])
+            for mask in axes["mask"][:2]
+        ]
+
     def floor(self, shape: ShapeClass) -> Floor:
         return Floor()

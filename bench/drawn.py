@@ -3,106 +3,32 @@
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from variants import Backward, Forward, Packed, Paged
 
-import ascend_attn
+from ascend_attn.devices import gate
 from ascend_attn.launchers.backward import BACKWARD_Q
 from ascend_attn.launchers.flash import DROPOUT, FLASH, SPARSE
 from ascend_attn.launchers.int8 import INT8
 from ascend_attn.launchers.paged import MLA, PAGED, PAGED_INT8
-from ascend_attn.tools import reference
-from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, INT8_TOLERANCE, Attention
 from ascend_attn.tools.workloads.base import Size, Workload
 from ascend_attn.tools.workloads.merge import Merge
 from ascend_attn.tools.workloads.rows import Rows
-from ascend_attn.tools.workloads.serving import Append, Cached
-from ascend_attn.tools.workloads.training import Training
+from ascend_attn.tools.workloads.serving import Append
 
-FAMILY = 3
-"""So many seeds in a row differ only in their sizes, and can share their compiled kernels."""
+RUN = 6
+"""So many seeds in a row differ only in what no kernel is compiled for, such as their sizes."""
 _VIEWS = ("wide_rows", "unaligned", "by_column")
-_MASKS = ("key_mask", "query_mask", "bool_mask", "float_mask")
 _BLOCKS = ("blocks", "narrow_blocks", "wide_blocks")
-
-
-def _viewed(x: Tensor, features: tuple[str, ...]) -> Tensor:
-    """The same values as the view that `features` names, with NaN in its gaps."""
-    if "by_column" in features:
-        return x.mT.contiguous().mT
-    if "wide_rows" not in features and "unaligned" not in features:
-        return x
-    before, after = (3, 2) if "unaligned" in features else (16, 16)
-    whole = x.new_full((*x.shape[:-1], before + x.shape[-1] + after), math.nan)
-    return whole[..., before:-after].copy_(x)
-
-
-@dataclass(frozen=True)
-class _Forward(Attention):
-    """Adds the views, and the feature "prequantized"."""
-
-    def inputs(self, device: torch.device, values: bool = True) -> Any:
-        tensors, options = super().inputs(device, values)
-        return [_viewed(x, self.features) for x in tensors], options
-
-    @property
-    def function(self) -> Callable[..., Any]:
-        def prequantized(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-            mask = options.pop("attn_mask") if "key_mask" in self.features else None
-            pv: Any = "float" if self.op == INT8["float"].name else "int8"
-            kv = ascend_attn.quantize_kv(k, v, mask, pv=pv, layout=options.get("layout", "BHSD"))
-            return ascend_attn.int8_attention_prequantized(q, kv, **options)
-
-        return prequantized if "prequantized" in self.features else super().function
-
-
-@dataclass(frozen=True)
-class _Training(Training):
-    """Adds the views."""
-
-    def inputs(self, device: torch.device, values: bool = True) -> Any:
-        tensors, options = super().inputs(device, values)
-        return [_viewed(x, self.features) for x in tensors], options
-
-
-@dataclass(frozen=True)
-class _Packed(_Training):
-    """The forward pass alone, in float or int8. With "used", some tokens take no part."""
-
-    def error(self, device: torch.device) -> float:
-        tensors, options = self.inputs(device)
-        for side in "qk" if "used" in self.features else "":
-            options[f"seqused_{side}"] = options[f"cu_seqlens_{side}"].diff() * 4 // 5
-        exact, _ = reference.packed_attention(*tensors, **options)
-        if self.op != FLASH.name:
-            pv: Any = "float" if self.op == INT8["float"].name else "int8"
-            out = ascend_attn.int8_attention_varlen(*tensors, **options, pv=pv)  # type: ignore[misc]
-            return reference.relative_error(out, exact) / INT8_TOLERANCE
-        if "fast" in self.features:
-            out = ascend_attn.flash_attention_varlen(*tensors, **options, precision="fast")
-            return reference.relative_error(out, exact) / FAST_TOLERANCE
-        out = ascend_attn.flash_attention_varlen(*tensors, **options)
-        plain, _ = reference.packed_attention(*tensors, **options, dtype=out.dtype)
-        return reference.error_share(out, plain, exact)
-
-
-@dataclass(frozen=True)
-class _Cached(Cached):
-    """Adds the views, of the queries."""
-
-    def inputs(self, device: torch.device, values: bool = True) -> dict[str, Any]:
-        call = super().inputs(device, values)
-        return call | {"q": _viewed(call["q"], self.features)}
 
 
 class _Dice:
     """`kernel` draws what decides the compiled kernels, and `sizes` draws the rest."""
 
     def __init__(self, seed: int) -> None:
-        self.kernel = random.Random(f"kernel {seed // FAMILY}")
+        self.kernel = random.Random(f"kernel {seed // RUN}")
         self.sizes = random.Random(f"sizes {seed}")
 
     def dtype(self) -> str:
@@ -118,6 +44,34 @@ class _Dice:
 
     def one(self, chance: float, *names: str) -> tuple[str, ...]:
         return (self.kernel.choice(names),) if self.kernel.random() < chance else ()
+
+    def mask(self, chance: float, *kinds: str) -> tuple[str, ...]:
+        """A mask in any of the 16 broadcast forms. Those of batch and heads share their kernels."""
+        if self.kernel.random() >= chance:
+            return ()
+        kind = self.kernel.choice(kinds or ("bool", "bool", "fp32", "own"))
+        outer = self.sizes.choice("B1") + self.sizes.choice("H1")
+        inner = self.kernel.choices(("QK", "1K", "Q1", "11"), (3, 3, 1, 1))[0]
+        return f"{kind}:{outer}{inner}", *self.now_and_then("padding")
+
+    def mask_with_gradient(self, chance: float) -> tuple[str, ...]:
+        if not (mask := self.mask(chance, "fp32", "own")):
+            return ()
+        # Without sinks, a mask that is the same for all keys has a gradient of 0, and no tolerance.
+        return *mask, "mask_gradient", *["sinks"] * mask[0].endswith("1")
+
+    def now_and_then(self, *names: str) -> tuple[str, ...]:
+        """One of these in half of the seeds. They must only change the values of tensors."""
+        return (self.sizes.choice(names),) if self.sizes.random() < 0.5 else ()
+
+    def blocks(self, chance: float) -> tuple[str, ...]:
+        chosen = self.one(chance, *_BLOCKS)
+        return chosen and chosen + self.now_and_then("padding")
+
+    def steps(self, least: int = 1) -> int:
+        """A length at or near the end of one to three of the hand-scheduled kernels' steps."""
+        near = self.sizes.choice((-1, 0, 1, self.sizes.randint(-200, 300)))
+        return max(self.sizes.choice((1024, 1024, 2048, 2048, 3072)) + near, least)
 
     def length(self, least: int, most: int) -> int:
         """Half of all lengths are at the edge of a tile, or next to it."""
@@ -138,7 +92,7 @@ class _Dice:
             "tiles": ((1, 1), (520, 700) if backward else (least, 260), (640, 1300)),
             "both": ((25, 30), (least, 20), (640, 800)),
         }[kind]
-        batch = self.sizes.randint(1, 2) if heads[1] > 1 else 1
+        batch = self.sizes.choice((1, 2, 2)) if heads[1] > 1 else 1
         kv_heads = math.ceil(self.sizes.randint(*heads) / batch / group)
         return Size(
             batch, kv_heads * group, kv_heads, self.length(*queries), self.length(*keys), dim
@@ -164,8 +118,48 @@ class _Dice:
 
 def _flash(dice: _Dice) -> Workload:
     features = dice.common() + dice.biases() + dice.some(bshd=0.3, large_scale=0.1)
-    size = dice.attention(dice.dim(1, 512))
-    return _Forward(FLASH.name, dice.dtype(), size, features + dice.one(0.4, *_MASKS))
+    size, mask = dice.attention(dice.dim(1, 512)), dice.mask(0.6)
+    if mask and "padding" not in mask:
+        mask += dice.now_and_then("expanded")
+    return Forward(FLASH.name, dice.dtype(), size, (*features, *mask, "lse"))
+
+
+def _long(dice: _Dice) -> Workload:
+    """Several steps of a hand-scheduled kernel, with every option. Some have many tasks."""
+    features = dice.common() + dice.biases() + dice.some(bshd=0.3, large_scale=0.1)
+    if dice.sizes.random() < 0.15:
+        size = Size(2, 12, 4, dice.length(17, 40), dice.length(1025, 1200), 0)
+    else:
+        heads = dice.sizes.choice(((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 2, 2)))
+        size = Size(*heads, dice.length(17, 400), dice.steps(), 0)
+    size = size._replace(dim=dice.dim(16, 256))
+    dtype = dice.kernel.choice(("bf16", "fp16"))
+    if "causal" in features or "window" in features:  # Or most keys would be left out.
+        features += ("bottom_right",)
+    if dice.kernel.random() < 0.25:
+        features = tuple(name for name in features if name != "bshd")
+        return Packed(FLASH.name, dtype, size, (*features, *dice.some(used=0.3), "packed"))
+    blocks = dice.blocks(0.3)
+    features += (*dice.mask(0.5), *blocks, "lse")
+    return Forward(SPARSE.name if blocks else FLASH.name, dtype, size, features)
+
+
+def _outsized(dice: _Dice) -> Workload:
+    """Only the last row sees the last token."""
+    op = dice.kernel.choice((FLASH.name, *(x.name for x in INT8.values())))
+    features = ("causal", "bottom_right", *dice.some(bshd=0.3, junk=0.5), *dice.mask(0.3))
+    features += (dice.sizes.choice(("outsized_q", "outsized_k", "outsized_k", "outsized_v")),)
+    len_k = dice.steps() if dice.kernel.random() < 0.5 else dice.length(256, 700)
+    size = Size(1, 2, 1, dice.length(30, 256), len_k, dice.dim(48, 256))
+    return Forward(op, dice.dtype(), size, features + dice.blocks(0.25))
+
+
+def _prefill(dice: _Dice) -> Workload:
+    """Many queries over a paged cache."""
+    features = dice.some(uneven=0.8, junk=0.7, ragged=0.5, window=0.2) + dice.biases()
+    size = Size(dice.sizes.randint(1, 2), 2, 1, dice.length(128, 300), dice.steps(), 0)
+    size, page = size._replace(dim=dice.dim(16, 256)), dice.kernel.choice((0, 64, 128, 128, 256))
+    return Paged(PAGED.name, dice.kernel.choice(("bf16", "fp16")), size, page, features)
 
 
 def _decode(dice: _Dice) -> Workload:
@@ -178,7 +172,7 @@ def _decode(dice: _Dice) -> Workload:
     batch = dice.sizes.randint(13, 15) if is_wide else dice.sizes.randint(1, 2)
     len_k = dice.length(1 if len_q == 1 else 256, 400 if is_wide else 3300)
     size = Size(batch, 2 * group, 2, len_q, len_k, dice.dim(1, 512))
-    return _Forward(FLASH.name, dice.dtype(), size, features)
+    return Forward(FLASH.name, dice.dtype(), size, features)
 
 
 def _int8(pv: str, *more: str) -> Callable[[_Dice], Workload]:
@@ -186,9 +180,15 @@ def _int8(pv: str, *more: str) -> Callable[[_Dice], Workload]:
         # The tolerance is for a mean over many outputs, so these calls are never tiny.
         size, op = dice.attention(dice.dim(16, 256), least=8), INT8[pv].name
         if "packed" in more:
-            return _Packed(op, dice.dtype(), size, dice.common() + dice.some(used=0.3) + more)
-        features = dice.common() + dice.some(bshd=0.3) + dice.one(0.4, *_MASKS)
-        return _Forward(op, dice.dtype(), size, features + more)
+            return Packed(op, dice.dtype(), size, dice.common() + dice.some(used=0.3) + more)
+        features = dice.common() + dice.some(bshd=0.3)
+        if "prequantized" not in more:
+            features += dice.mask(0.5)
+        elif dice.kernel.random() < 0.5:  # Only this mask reaches the quantiser.
+            features += ("key_mask", *dice.now_and_then("padding"))
+        else:
+            features += tuple(name for name in dice.mask(0.5) if name != "padding")
+        return Forward(op, dice.dtype(), size, features + more)
 
     return draw
 
@@ -201,10 +201,10 @@ def _fast(dice: _Dice) -> Workload:
     dtype, size = dice.kernel.choice(("bf16", "fp16")), dice.long(dice.dim(48, 256), 1024)
     features = ("fast", *dice.unshifted(), *dice.some(sinks=0.2))
     if dice.kernel.random() < 0.25:
-        return _Packed(FLASH.name, dtype, size, (*features, *dice.some(used=0.3), "packed"))
-    blocks = dice.one(0.3, *_BLOCKS)
+        return Packed(FLASH.name, dtype, size, (*features, *dice.some(used=0.3), "packed"))
+    blocks = dice.blocks(0.3)
     features += dice.some(bshd=0.3, key_mask=0.3) + blocks
-    return _Forward(SPARSE.name if blocks else FLASH.name, dtype, size, features)
+    return Forward(SPARSE.name if blocks else FLASH.name, dtype, size, features)
 
 
 def _long_int8(dice: _Dice) -> Workload:
@@ -212,45 +212,46 @@ def _long_int8(dice: _Dice) -> Workload:
     op, size = INT8[dice.kernel.choice([*INT8])].name, dice.long(dice.dim(48, 256), 2048)
     features = dice.unshifted() + dice.one(0.6, "packed", "prequantized", *_BLOCKS)
     if "packed" in features:
-        return _Packed(op, dice.dtype(), size, features)
+        return Packed(op, dice.dtype(), size, features)
     features += dice.some(bshd=0.3, key_mask=0.3)
     if {"key_mask", *_BLOCKS} & set(features):  # Without its own key, a hot query has near ties.
         features = tuple(name for name in features if name != "hot_queries")
-    return _Forward(op, dice.dtype(), size, features)
+    return Forward(op, dice.dtype(), size, features)
 
 
 def _sparse(dice: _Dice) -> Workload:
-    features = dice.common() + dice.biases() + dice.some(bshd=0.3) + dice.one(0.4, *_MASKS)
+    features = dice.common() + dice.biases() + dice.some(bshd=0.3) + dice.mask(0.5)
     size = dice.attention(dice.dim(1, 512))
-    return _Forward(SPARSE.name, dice.dtype(), size, features + dice.one(1, *_BLOCKS))
+    return Forward(SPARSE.name, dice.dtype(), size, (*features, *dice.blocks(1), "lse"))
 
 
 def _sparse_int8(dice: _Dice) -> Workload:
-    return _either_int8(dice.kernel.choice(_BLOCKS))(dice)
+    return _int8(dice.kernel.choice([*INT8]), *dice.blocks(1))(dice)
 
 
 def _sparse_backward(dice: _Dice) -> Workload:
-    features = dice.common() + dice.biases() + dice.some(dropout=0.1) + dice.one(0.4, *_MASKS)
-    if "float_mask" in features:
-        features += dice.some(mask_gradient=0.7)
+    features = dice.common() + dice.biases() + dice.some(dropout=0.25)
+    features += dice.mask_with_gradient(0.3) or dice.mask(0.4)
     size = dice.attention(dice.dim(1, 512), least=2, backward=True)
-    return _Training(BACKWARD_Q.name, dice.dtype(), size, features + dice.one(1, *_BLOCKS))
+    return Backward(BACKWARD_Q.name, dice.dtype(), size, features + dice.blocks(1))
 
 
 def _varlen(dice: _Dice) -> Workload:
     features = (*dice.common(), *dice.biases(), *dice.some(used=0.3), "packed")
-    return _Packed(FLASH.name, dice.dtype(), dice.attention(dice.dim(1, 512)), features)
+    return Packed(FLASH.name, dice.dtype(), dice.attention(dice.dim(1, 512)), features)
 
 
-def _training(op: str, *more: str) -> Callable[[_Dice], Workload]:
+def _training(op: str, *more: str, mask_gradient: bool = False) -> Callable[[_Dice], Workload]:
     def draw(dice: _Dice) -> Workload:
         features = dice.common() + dice.biases() + more
-        if "float_mask" not in more:
-            features += dice.one(0.5, *_MASKS, "packed", "packed")
+        if mask_gradient:
+            features += dice.mask_with_gradient(1)
+        else:
+            features += dice.mask(0.4) or dice.one(0.3, "packed")
         if op != DROPOUT.name:
             features += dice.some(dropout=0.15)
         size = dice.attention(dice.dim(1, 512), least=2, backward=op != DROPOUT.name)
-        return _Training(op, dice.dtype(), size, features)
+        return Backward(op, dice.dtype(), size, features)
 
     return draw
 
@@ -272,7 +273,7 @@ def _cached(op: str) -> Callable[[_Dice], Workload]:
         batch = dice.sizes.randint(26, 30) // kv_heads if is_wide else dice.sizes.randint(1, 3)
         size = Size(batch, heads, kv_heads, len_q, dice.length(30, 300 if is_wide else 1200), dim)
         page = dice.kernel.choice((0, 16, 48, 64, 128, 128, 256))
-        return _Cached(op, dice.dtype(), size, page, features)
+        return Paged(op, dice.dtype(), size, page, features)
 
     return draw
 
@@ -304,6 +305,9 @@ def _product(dice: _Dice) -> Workload:
 
 OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "flash": (16, _flash),
+    "long": (20, _long),
+    "outsized": (6, _outsized),
+    "prefill": (6, _prefill),
     "decode": (6, _decode),
     "int8": (6, _int8("int8")),
     "int8_float_pv": (4, _int8("float")),
@@ -312,7 +316,7 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "int8_varlen": (3, _either_int8("packed")),
     "backward": (7, _training(BACKWARD_Q.name)),
     "dropout": (4, _training(DROPOUT.name, "dropout")),
-    "mask_gradient": (3, _training(BACKWARD_Q.name, "float_mask", "mask_gradient")),
+    "mask_gradient": (8, _training(BACKWARD_Q.name, mask_gradient=True)),
     "fast": (7, _fast),
     "int8_long": (5, _long_int8),
     "sparse": (6, _sparse),
@@ -327,7 +331,7 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "product": (3, _product),
 }
 """Each kind of call: its weight in the draw, and how to draw one."""
-NOT_ON_OLDEST = ("paged", "paged_int8", "mla")
+NOT_ON_OLDEST = ("prefill", "paged", "paged_int8", "mla")
 """Compiler 1.0.0 is refused for these."""
 
 
@@ -337,6 +341,7 @@ class Drawn(NamedTuple):
     workload: Workload
     target: str
     compiler: str
+    kernels: gate.Setting
 
 
 def draw(seed: int) -> Drawn:
@@ -346,4 +351,9 @@ def draw(seed: int) -> Drawn:
     weights = 9, 8, 0 if op in NOT_ON_OLDEST else 3
     (compiler,) = dice.kernel.choices(("1.2.0", "1.1.0", "1.0.0"), weights)
     target = dice.kernel.choice(("Ascend910B3", "Ascend910B1"))
-    return Drawn(op, OPS[op][1](dice), target, compiler)
+    settings: tuple[gate.Setting, ...] = ("scheduled", "auto", "portable")
+    (kernels,) = dice.kernel.choices(settings, (5, 2, 3))
+    workload: Any = OPS[op][1](dice)
+    if hasattr(workload, "features"):
+        workload = replace(workload, features=tuple(dict.fromkeys(workload.features)))
+    return Drawn(op, workload, target, compiler, kernels)

@@ -1,0 +1,165 @@
+"""The workloads of `check`, with the further features that the hunt draws.
+
+- A view: "wide_rows", "unaligned" or "by_column".
+- A mask such as "bool:B11K". Its values are "bool", "fp32" or "own", which is the dtype of Q. Each
+  axis is whole or broadcast. With "expanded", a broadcast axis has its size and a stride of 0.
+- "padding": the masks hide a run of keys from all queries, and those keys and values are huge.
+- "outsized_q", "outsized_k" or "outsized_v": the last token of a causal call is huge, and all
+  other rows are judged.
+- "lse", "prequantized", and "used", with which some packed tokens take no part.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ascend_attn
+from ascend_attn.launchers.flash import FLASH
+from ascend_attn.launchers.int8 import INT8
+from ascend_attn.tools import reference
+from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, INT8_TOLERANCE, Attention
+from ascend_attn.tools.workloads.base import seeded_normal
+from ascend_attn.tools.workloads.serving import Cached
+from ascend_attn.tools.workloads.training import Training
+
+_HUGE = 1000  # A Gaussian value stays finite in fp16.
+_LSE_TOLERANCE = 0.005  # A sum of weights in bf16 errs by up to 2^-8.
+
+
+def _viewed(x: Tensor, features: tuple[str, ...]) -> Tensor:
+    """The same values as the view that `features` names, with NaN in its gaps."""
+    if "by_column" in features:
+        return x.mT.contiguous().mT
+    if "wide_rows" not in features and "unaligned" not in features:
+        return x
+    before, after = (3, 2) if "unaligned" in features else (16, 16)
+    whole = x.new_full((*x.shape[:-1], before + x.shape[-1] + after), math.nan)
+    return whole[..., before:-after].copy_(x)
+
+
+@dataclass(frozen=True)
+class _Variant(Attention):
+    def _mask(self, kind: str, axes: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        whole = *self.size[:2], *self.size[3:5]
+        shape = [1 if axis == "1" else n for axis, n in zip(axes, whole, strict=True)]
+        mask = seeded_normal(device)(*shape)
+        mask = mask > -1 if kind == "bool" else mask.to(dtype if kind == "own" else mask.dtype)
+        return mask.expand(whole) if "expanded" in self.features else mask
+
+    def _keys(self, x: Tensor) -> Tensor:
+        """A view with the tokens first."""
+        return x.movedim(1 if "bshd" in self.features else 2, 0)
+
+    def _padding(self, options: dict[str, Any]) -> slice:
+        """The first block of keys, or else their first or last third."""
+        len_k, mask = self.size.len_k, options.get("attn_mask")
+        if "padding" not in self.features:
+            return slice(0)
+        if mask is not None and mask.shape[-1] > 1 and mask.stride(-1):
+            return slice(len_k // 3) if len_k % 2 else slice(len_k - len_k // 3, None)
+        blocks = options.get("block_mask")
+        return slice(blocks.block_size[1] if blocks and blocks.keep.shape[-1] > 1 else 0)
+
+    def inputs(self, device: torch.device, values: bool = True) -> Any:
+        tensors, options = super().inputs(device, values)
+        for kind, axes in (name.split(":") for name in self.features if ":" in name):
+            options["attn_mask"] = self._mask(kind, axes, device, tensors[0].dtype)
+        if (padding := self._padding(options)) != slice(0):
+            mask, blocks = options.get("attn_mask"), options.get("block_mask")
+            if mask is not None and mask.shape[-1] > 1 and mask.stride(-1):
+                mask[..., padding] = -math.inf if mask.is_floating_point() else False
+            elif blocks is not None:
+                keep = blocks.keep.clone()
+                keep[..., 0] = False
+                options["block_mask"] = ascend_attn.BlockMask.from_blocks(keep, blocks.block_size)
+            for x in tensors[1:]:
+                self._keys(x)[padding] *= _HUGE
+        for name, x in zip("qkv", tensors, strict=True):
+            if f"outsized_{name}" in self.features:
+                self._keys(x)[-1].clamp_(-8, 8).mul_(_HUGE)  # It may be padding too.
+        return [_viewed(x, self.features) for x in tensors], options
+
+    def _tamed(self, tensors: list[Tensor], options: dict[str, Any]) -> list[Tensor]:
+        """Without the padding, which would loosen the tolerance that plain PyTorch sets."""
+        tensors = [x.clone() for x in tensors]
+        if (padding := self._padding(options)) != slice(0):
+            for x in tensors[1:]:
+                self._keys(x)[padding] = 0
+        return tensors
+
+
+@dataclass(frozen=True)
+class Forward(_Variant):
+    @property
+    def function(self) -> Callable[..., Any]:
+        def prequantized(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+            mask = options.pop("attn_mask") if "key_mask" in self.features else None
+            pv: Any = "float" if self.op == INT8["float"].name else "int8"
+            kv = ascend_attn.quantize_kv(k, v, mask, pv=pv, layout=options.get("layout", "BHSD"))
+            return ascend_attn.int8_attention_prequantized(q, kv, **options)
+
+        return prequantized if "prequantized" in self.features else super().function
+
+    def warm_up(self) -> None:
+        """`warmup`, with an example of other lengths."""
+        example = replace(self, size=self.size._replace(len_q=600, len_k=600))
+        tensors, options = example.inputs(torch.device("cpu"))
+        function: Any = self.function
+        ascend_attn.warmup(function.func, *tensors, **options, **function.keywords)
+
+    def error(self, device: torch.device) -> float:
+        tensors, options = self.inputs(device)
+        out, lse = self.function(*tensors, **options, return_lse=True)
+        tensors, options = self._tamed(tensors, options), self.with_dense_mask(options)
+        if any(name.startswith("outsized") for name in self.features):
+            axis = 1 if "bshd" in self.features else 2
+            out, *tensors = (x.narrow(axis, 0, x.shape[axis] - 1) for x in (out, *tensors))
+            lse = lse[..., :-1]
+            if (mask := options.get("attn_mask")) is not None:
+                options["attn_mask"] = mask[..., : self.size.len_q - 1, : self.size.len_k - 1]
+        errors = [self._error(out, tensors, options)]
+        if "lse" in self.features:
+            exact = reference.attention(*tensors, **options)[1]
+            off = torch.where(lse == exact, 0, lse - exact)  # Both may be -inf.
+            errors.append(float(off.abs().max()) / _LSE_TOLERANCE)
+        return reference.worst(errors)
+
+
+@dataclass(frozen=True)
+class Backward(_Variant, Training):
+    def _expected(self, tensors: list[Tensor], options: dict[str, Any], *rest: Any) -> list[Tensor]:
+        return super()._expected(self._tamed(tensors, options), options, *rest)
+
+
+@dataclass(frozen=True)
+class Packed(Backward):
+    """The forward pass alone, in float or int8."""
+
+    def error(self, device: torch.device) -> float:
+        tensors, options = self.inputs(device)
+        for side in "qk" if "used" in self.features else "":
+            options[f"seqused_{side}"] = options[f"cu_seqlens_{side}"].diff() * 4 // 5
+        exact, _ = reference.packed_attention(*tensors, **options)
+        if self.op != FLASH.name:
+            pv: Any = "float" if self.op == INT8["float"].name else "int8"
+            out = ascend_attn.int8_attention_varlen(*tensors, **options, pv=pv)  # type: ignore[misc]
+            return reference.relative_error(out, exact) / INT8_TOLERANCE
+        if "fast" in self.features:
+            out = ascend_attn.flash_attention_varlen(*tensors, **options, precision="fast")
+            return reference.relative_error(out, exact) / FAST_TOLERANCE
+        out = ascend_attn.flash_attention_varlen(*tensors, **options)
+        plain, _ = reference.packed_attention(*tensors, **options, dtype=out.dtype)
+        return reference.error_share(out, plain, exact)
+
+
+@dataclass(frozen=True)
+class Paged(Cached):
+    """Adds the views, of the queries."""
+
+    def inputs(self, device: torch.device, values: bool = True) -> dict[str, Any]:
+        call = super().inputs(device, values)
+        return call | {"q": _viewed(call["q"], self.features)}

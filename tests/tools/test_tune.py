@@ -130,7 +130,7 @@ def test_tuning_for_a_named_model_saves_a_modelled_winner(tmp_path, capsys, monk
     assert (entry.device, entry.source, entry.config) == (
         "Ascend910B3",
         "modelled",
-        Config(128, 256, bypass=True),
+        Config(128, 256),
     )
     assert entry.selectors["dtype"] == ("fp16", "bf16")
     assert "H4/2 S8192x8192 D128" in entry.note

@@ -19,6 +19,8 @@ Function = Callable[..., Iterator[None]]
 """Takes a core, and then the compiled function's arguments."""
 Library = Callable[[str], Callable[..., None] | None]
 """Finds the function, of a core and a call's operands, that stands for a symbol."""
+SCALAR_WORK = "scalar work"
+"""A symbol that a library may have. Each region calls it with its count of scalar operations."""
 
 _NO_EFFECT = ("annotation.mark", "hivm.hir.set_ffts_base_addr", "hivm.hir.set_mask_norm")
 
@@ -125,6 +127,8 @@ class _Translator:
         """The Python name of each value."""
         self.known: ChainMap[str, list[str]] = ChainMap()
         """Expressions that have been computed. The compiler repeats most of them many times."""
+        self.scalar_ops = 0
+        """Of the current region: its distinct arithmetic, and its flags and barriers."""
 
     def emit(self, line: str) -> None:
         self.lines.append("    " * (len(self.known.maps) - 1) + line)
@@ -144,6 +148,7 @@ class _Translator:
         self.emit(header)
         self.known = self.known.new_child()
         self.emit("pass")
+        first, outer, self.scalar_ops = len(self.lines) - 1, self.scalar_ops, 1  # The branch.
         for op in region.ops:
             operands = [self.names[value] for value in op.operands]
             if op.name in ("scf.yield", "func.return"):
@@ -151,7 +156,10 @@ class _Translator:
                     self.emit(f"{_tuple(results)} = {_tuple(operands)}")
             elif op.name not in _NO_EFFECT:
                 self.operation(op, operands)
-        self.known = self.known.parents
+        if count := self.library(SCALAR_WORK):
+            call = f"{self.share(count)}(core, {self.scalar_ops})"
+            self.lines[first] = self.lines[first].replace("pass", call)
+        self.known, self.scalar_ops = self.known.parents, outer
 
     def operation(self, op: Op, operands: list[str]) -> None:
         if op.name == "arith.constant":
@@ -166,7 +174,10 @@ class _Translator:
             results = self.declare(op.results)
             for header, region in zip((f"if {operands[0]}:", "else:"), op.regions, strict=True):
                 self.block(header, region, results)
-        elif expression := scalars.expression(op, operands) or _view(op, operands):
+        elif expression := scalars.expression(op, operands):
+            self.scalar_ops += not expression.isidentifier() and expression not in self.known
+            self.compute(op, expression)
+        elif expression := _view(op, operands):
             self.compute(op, expression)
         else:
             self.emit(f"core.at = {self.share(op)}")
@@ -189,6 +200,7 @@ class _Translator:
         if op.name == "func.call" and (call := self.library(str(op.word("callee")))):
             return f"{self.share(call)}(core, {', '.join(operands)})"
         if statement := _sync(op, operands):
+            self.scalar_ops += 1
             return statement
         raise EmulationError("unknown", f"the emulator has no model of {op}")
 

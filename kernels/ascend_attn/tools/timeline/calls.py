@@ -9,7 +9,8 @@ from ascend_attn.tools.emulator.library.cube import NO_EVENT, pitch_of
 from ascend_attn.tools.emulator.library.symbols import Symbols
 from ascend_attn.tools.emulator.library.transfers import moves_in_blocks
 from ascend_attn.tools.emulator.memory import BLOCK_BYTES, MemRef
-from ascend_attn.tools.emulator.sync import FIX, MTE1, MTE2, MTE3, M, V
+from ascend_attn.tools.emulator.sync import FIX, MTE1, MTE2, MTE3, M, S, V
+from ascend_attn.tools.emulator.translate import SCALAR_WORK
 from ascend_attn.tools.timeline.core import Span, TimedCore
 from ascend_attn.tools.timeline.rates import VECTOR_CYCLES
 
@@ -106,6 +107,11 @@ def reduce(x: MemRef, *rest: Any, op: str, axes: str) -> tuple[float, int]:
     return halved + _instruction(f"fold {op}", rows), 0
 
 
+@COSTS(SCALAR_WORK)
+def scalar_work(core: TimedCore, operations: int) -> None:
+    core.free[S] += operations * core.rates.scalar_op
+
+
 @COSTS(r"arange_\w+")
 def arange(core: TimedCore, result: MemRef, *rest: int) -> None:
     core.run(V, _instruction("adds", _steps(result), 3))
@@ -118,8 +124,9 @@ def _move(
     if count := outside.count:
         width = outside.sizes[-1] if outside.strides[-1] == 1 else 1
         size = count // width * -(-width * outside.bits // (8 * BLOCK_BYTES)) * BLOCK_BYTES
-        core.moved[outside.buffer] += size
-        core.run_behind(pipe, core.cycles(size, bytes_per_s), behind)
+        end = core.run_behind(pipe, core.cycles(size, bytes_per_s), behind)
+        core.arrived[pipe] = end + core.rates.latency
+        core.count(outside, size, written=pipe != MTE2)
 
 
 @COSTS(r"load_gm_to_ubuf_\w+")

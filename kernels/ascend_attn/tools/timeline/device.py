@@ -1,7 +1,6 @@
 """An NPU that times each launch, and does none of its arithmetic."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,9 @@ import torch
 from ascend_attn import devices
 from ascend_attn.tools.emulator.device import EmulatedNpu, run_time_arguments
 from ascend_attn.tools.emulator.launch import Kernel
-from ascend_attn.tools.emulator.memory import Buffer, Memory
+from ascend_attn.tools.emulator.memory import Memory
 from ascend_attn.tools.emulator.sync import PIPES
+from ascend_attn.tools.timeline import chip
 from ascend_attn.tools.timeline.calls import COSTS
 from ascend_attn.tools.timeline.core import TimedCore
 from ascend_attn.tools.timeline.rates import Rates
@@ -35,20 +35,18 @@ class Timed:
     launch: Launch
     cores: list[TimedCore]
     """Of the slowest program. One vector core stands for both, since the other has no more work."""
-    shared_seconds: float
-    """What the memory that all cores share needs at least."""
+    seconds: float
+    shared: dict[str, float]
+    """The seconds that each unit works which all cores share: "flags", "L2" and "HBM"."""
 
     @property
     def core_seconds(self) -> float:
-        return max(max(core.free) / core.clock_hz for core in self.cores)
-
-    @property
-    def seconds(self) -> float:
-        return max(self.core_seconds, self.shared_seconds)
+        """What the slowest program would take if it had the chip to itself."""
+        return chip.seconds_alone(self.cores)
 
     def busy(self) -> dict[str, float]:
-        """The share of the time that each pipe works, by names such as "cube MTE2"."""
-        shares: dict[str, float] = {}
+        """The share of the time that each pipe or shared unit works, such as "cube MTE2"."""
+        shares = {name: seconds / self.seconds for name, seconds in self.shared.items()}
         for core in self.cores:
             cycles = [0.0] * len(PIPES)
             for pipe, start, end in core.spans:
@@ -68,12 +66,14 @@ def _loaded(name: str, module: str) -> Kernel:
 class TimedNpu(EmulatedNpu):
     def __init__(self, part: Part, compiler: Compiler) -> None:
         super().__init__(part, compiler)
-        self._rates = Rates()
+        self._rates, self._warm = Rates(), False
         self._timed: list[Timed] = []
 
-    def time(self, call: Callable[[], Any], rates: Rates | None = None) -> list[Timed]:
-        """Each launch of `call`."""
-        self._rates, self._timed = rates or Rates(), []
+    def time(
+        self, call: Callable[[], Any], rates: Rates | None = None, warm: bool = False
+    ) -> list[Timed]:
+        """Each launch of `call`. If `warm`, its tensors start in the L2 cache, if they fit."""
+        self._rates, self._warm, self._timed = rates or Rates(), warm, []
         with devices.using(self):
             call()
         return self._timed
@@ -91,19 +91,9 @@ class TimedNpu(EmulatedNpu):
         ran = [run(0)]
         stride = 1 + programs * sum(len(core.spans) for core in ran[0]) // _MOST_INSTRUCTIONS
         ran += map(run, range(programs - 1, 0, -stride))
-        slowest = max(ran, key=lambda cores: max(max(core.free) for core in cores))
-        self._timed.append(Timed(launch, slowest, self._shared_seconds(ran, programs)))
+        seconds, shared = chip.share(ran, programs / len(ran), self.part, self._rates, self._warm)
+        slowest = max(ran, key=chip.seconds_alone)
+        self._timed.append(Timed(launch, slowest, self._rates.launch_seconds + seconds, shared))
         tensors = [x for x in launch.arguments.values() if isinstance(x, torch.Tensor)]
         if all(x.dtype in (torch.int32, torch.int64) for x in tensors):
             super().on_launch(launch)  # Later launches read the indices that it writes.
-
-    def _shared_seconds(self, ran: list[list[TimedCore]], programs: int) -> float:
-        """Every transfer passes the L2 cache, and each byte of a tensor passes HBM once."""
-        moved: Counter[Buffer] = Counter()
-        for cores in ran:
-            for core in cores:
-                twins = 2 if core.number and len(cores) > 1 else 1
-                for buffer, size in core.moved.items():
-                    moved[buffer] += size * twins * programs // len(ran)
-        from_hbm = sum(min(size, buffer.end - buffer.start) for buffer, size in moved.items())
-        return max(from_hbm, moved.total() / self._rates.l2_over_hbm) / self.part.hbm_bytes_per_s

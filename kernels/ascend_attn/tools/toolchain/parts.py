@@ -1,8 +1,10 @@
 """The Ascend parts that we compile for.
 
 Core counts are from AscendNPU-IR's NPUTargetSpec.td, clocks from pto-isa's fa_cost_model.py, and
-memory rates from the device profiles of Huawei's msmodeling. We know no published clock for the A3
-parts, so each takes that of the A2 part with as many cores.
+memory rates from the device profiles of Huawei's msmodeling. The sizes of the L2 cache are from
+CANN's platform files. We know no published clock for the A3 parts, so each takes that of the A2
+part with as many cores. We know the cache of the 9362 and the 9392, and each other A3 part takes
+that of the one with as many cores.
 """
 
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ class Part:
     cube_cores: int
     clock_hz: float = 1.8e9
     hbm_bytes_per_s: float = 1.6 * 2**40
+    l2_bytes: int = 192 * 2**20
 
     @property
     def vector_cores(self) -> int:
@@ -27,9 +30,9 @@ PARTS = {
         Part("Ascend910B2", 24),
         Part("Ascend910B2C", 24),
         Part("Ascend910B3", 20),
-        Part("Ascend910B4", 20, 1.5e9, 0.8 * 2**40),
-        Part("Ascend910B4-1", 20, 1.5e9, 0.8 * 2**40),
-        *(Part(f"Ascend910_93{number}", 20) for number in (62, 72)),
+        Part("Ascend910B4", 20, 1.5e9, 0.8 * 2**40, 96 * 2**20),
+        Part("Ascend910B4-1", 20, 1.5e9, 0.8 * 2**40, 168 * 2**20),
+        *(Part(f"Ascend910_93{number}", 20, l2_bytes=168 * 2**20) for number in (62, 72)),
         *(Part(f"Ascend910_93{number}", 24) for number in (81, 82, 91, 92)),
     )
 }

@@ -188,6 +188,14 @@ def test_a_prefix_in_each_packed_sequence():
     assert_close(npu_fusion_attention(q, k, k, 2, "TND", **options)[0], want[0])
 
 
+def test_a_call_in_pieces_refuses_operands_that_do_not_match():
+    (q, k, v), options = bnsd(), {"atten_mask": PREFIX, "sparse_mode": 6, "prefix": [3, 3]}
+    with pytest.raises(ValueError, match="batch sizes"):
+        npu_fusion_attention(q, k[:1], v[:1], 2, "BNSD", **options)
+    with pytest.raises(ValueError, match="value has the tokens"):
+        npu_fusion_attention(q, k[:, :, :5], v, 2, "BNSD", **options)
+
+
 @pytest.mark.parametrize("pse_type", [0, 1, 2])
 def test_v2_takes_rope_channels_and_each_kind_of_pse(pse_type):
     (q, k, v), pse = bnsd(6, 6), randn(2, 2).abs() if pse_type == 2 else randn(1, 2, 6, 6)
@@ -356,7 +364,9 @@ TND = {"input_layout": "TND", "actual_seq_kvlen": [2, 5]}
         ("prefix", [1], {}),
         ("padding_mask", TRIANGLE, {}),
         ("dropout_mask", TRIANGLE, {}),
-        ("seed", 1.5, {"keep_prob": 0.5}),
+        ("seed", 1.5, {}),
+        ("seed", 2**63, {"keep_prob": 0.5}),
+        ("sink", TRIANGLE[0, :3].float(), {}),
         ("offset", TRIANGLE, {"keep_prob": 0.5}),
         ("keep_prob", 0.0, {}),
         ("inner_precise", 7, {}),

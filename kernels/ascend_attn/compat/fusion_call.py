@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ascend_attn.api.arguments import check_tensors, integer, is_integer, number, refuse
+from ascend_attn.api.arguments import check_tensors, is_integer, is_outside, number, refuse
 from ascend_attn.api.flash import draw_seed
 from ascend_attn.compat import fusion_routes
 from ascend_attn.compat.fusion_routes import Call, Operands
@@ -145,15 +145,21 @@ def _is_unset(seed: Any, offset: Any) -> bool:
 
 def _seed(call: Call, seed: Any, offset: Any) -> Tensor | None:
     """The four words of a seed and an offset, each an integer or a tensor of one."""
+    for name, x in (("seed", seed), ("offset", offset)):
+        is_tensor = isinstance(x, Tensor) and x.dtype == torch.int64 and x.numel() == 1
+        if not (is_tensor or is_integer(x) or x is None):
+            raise refuse(name, x, "an integer, or a tensor of one int64")
+        if is_integer(x) and is_outside(x, -(2**63), 2**63 - 1):
+            raise ValueError(f"{name} is {shown(x)}; accepted: what fits in int64")
     if not call.dropout_p:
         return None
-    device, parts = call.x.q.device, []
-    for name, x in (("seed", seed), ("offset", offset)):
-        if not isinstance(x, Tensor):
-            x = torch.full((1,), integer(name, x, "an integer"), dtype=torch.int64, device=device)
-        elif x.dtype != torch.int64 or x.numel() != 1:
-            raise refuse(name, x, "an integer, or a tensor of one int64")
-        parts.append(x.reshape(1).to(device))
+    device = call.x.q.device
+    parts = [
+        x.reshape(1).to(device)
+        if isinstance(x, Tensor)
+        else torch.full((1,), x or 0, dtype=torch.int64, device=device)
+        for x in (seed, offset)
+    ]
     return torch.cat(parts).view(torch.int32)
 
 
@@ -175,6 +181,9 @@ def _checked(a: Arguments) -> Call:
     scale = number("scale", a.scale)
 
     q, k, v = _with_heads(a)
+    if a.sink is not None:
+        check_like("sink", a.sink, q.device, *FLOAT_DTYPES)
+        check_shape("sink", a.sink, "[N]", a.head_num)
     mask, band = _visibility(a)
     lens_q = lens_k = None
     if is_packed:
@@ -234,6 +243,9 @@ def _with_heads(a: Arguments) -> Sequence[Tensor]:
         inputs = [_split(a, x, count) for x, count in pairs]
     elif a.query.shape[layout.index("N")] != heads:
         raise mismatch(f"it must equal query's N in input_layout={layout!r}")
+    check_same_tokens("value", inputs[2], "key", inputs[1])
+    if layout != "TND" and inputs[0].shape[0] != inputs[1].shape[0]:
+        raise mismatch("their batch sizes must be equal")
     for place, rope in enumerate(inputs[3:]):
         check_same_tokens(names[3 + place], rope, names[place], inputs[place])
         check_like(names[3 + place], rope, a.query.device, inputs[place].dtype)
@@ -260,7 +272,7 @@ def _visibility(a: Arguments) -> tuple[Tensor | None, Band]:
 
 
 def _has_prefix(a: Arguments) -> bool:
-    if a.sparse_mode < 5:
+    if a.sparse_mode < 5 and a.prefix is not None and host_list("prefix", a.prefix):
         check_absent("unless sparse_mode is 5 or 6", prefix=a.prefix)
     return a.sparse_mode >= 5 and a.atten_mask is not None
 

@@ -81,10 +81,10 @@ def gradients(call: Call, d_out: Tensor, out: Tensor, lse: Tensor) -> Operands:
         d_part, own, own_lse = (t[piece.sequence][:, piece.rows] for t in saved)
         found = _whole_gradients(part, d_part, own, own_lse[..., 0].mT)
         for place, gradient in zip(places, found, strict=True):
-            if place is not None:
+            if place is not None and gradient is not None:
                 place += gradient
     return Operands._make(
-        total if t is None else total.to(t.dtype) for total, t in zip(sums, x, strict=True)
+        None if total is None else total.to(t) for total, t in zip(sums, x, strict=True)
     )
 
 
@@ -107,13 +107,11 @@ def _arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
 
 def _op_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
     tensors, given = _arguments(call)
-    named = (given.pop(name) for name in ("align", "scale", "window"))
-    options = geometry(False, *named, "BHSD") | given
+    options = geometry(False, given.pop("align"), given.pop("scale"), given.pop("window"), "BHSD")
+    options.update(given, dropout_p=call.dropout_p)
     seed = None if call.seed is None else _scrambled(call.seed)
     unused = [None, None] if call.layout == "THD" else []
-    return [*tensors, *unused, call.slopes, call.x.sinks, seed], options | {
-        "dropout_p": call.dropout_p
-    }
+    return [*tensors, *unused, call.slopes, call.x.sinks, seed], options
 
 
 def _scrambled(words: Tensor) -> Tensor:

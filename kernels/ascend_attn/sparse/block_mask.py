@@ -63,7 +63,8 @@ class BlockMask:
         axes = "[B or 1, Hq or 1, query blocks, key blocks]" + _for_lengths(lengths)
         check_shape("keep", keep, axes, None, None, *_blocks_of(lengths, block_size))
         checked_grid("keep", keep.shape[:2], _spanned(keep, block_size), block_size)
-        return BlockMask(keep, block_size, *unguarded(_list_blocks, keep), lengths)
+        lists, order = unguarded(_list_blocks, keep)
+        return BlockMask(keep, block_size, lists, order, lengths)
 
     @staticmethod
     def from_indices(
@@ -85,6 +86,7 @@ class BlockMask:
         check_like("indices", indices, indices.device, *INDEX_DTYPES)
         check_like("counts", counts, indices.device, *INDEX_DTYPES)
         block_size, lengths = checked_block_size(block_size), _checked_lengths(lengths)
+        checked_grid("lengths", (1, 1), lengths or (0, 0), block_size)
         rows, _ = _blocks_of(lengths, block_size)
         axes = "B or 1, Hq or 1, query blocks"
         check_shape(

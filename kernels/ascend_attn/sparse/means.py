@@ -16,16 +16,22 @@ class Means(NamedTuple):
     has_outsized: Tensor  # Bool [B, H, blocks]
 
 
-def block_means(x: Tensor, side: int, is_real: Tensor | None, causal: bool) -> Means:
+def block_means(
+    x: Tensor, side: int, is_real: Tensor | None, causal: bool, fill: bool = False
+) -> Means:
     """Of x: [B, H, S, D]. `is_real` is bool [B or 1, S], and False for padding.
 
     An outsized token counts as one of typical norm, and one that is not finite as zeros. The
     typical norm is a geometric mean, which one token hardly moves. With `causal`, it is taken
-    only up to the end of the token's own block.
+    only up to the end of the token's own block. With `fill`, a block of padding alone counts as
+    real, but not towards the typical norm.
     """
 
     def by_block(per_token: Tensor) -> Tensor:
         return reduce_blocks(torch.sum, per_token, 2, side)
+
+    def by_token(per_block: Tensor) -> Tensor:
+        return per_block[..., None].expand(-1, -1, -1, side).flatten(2)[..., : x.shape[2]]
 
     real = torch.ones_like(x[:1, :1, :, 0]) if is_real is None else is_real[:, None]
     real = real.float()
@@ -34,8 +40,9 @@ def block_means(x: Tensor, side: int, is_real: Tensor | None, causal: bool) -> M
     logs = norms.log().nan_to_num(0.0, 0.0, 0.0) * real
     sums = by_block(torch.stack([logs, norms.nan_to_num(0.0, 0.0).sign() * real], 3))
     sums = sums.cumsum(2) if causal else sums.sum(2, keepdim=True).expand_as(sums)
-    typical = (sums[..., :1] / sums[..., 1:].clamp(min=1)).exp()
-    typical = typical.expand(-1, -1, -1, side).flatten(2)[..., : x.shape[2]]
+    typical = by_token((sums[..., 0] / sums[..., 1].clamp(min=1)).exp())
+    if fill:
+        real = real + by_token(by_block(real) == 0)
 
     is_usual = norms <= _OUTSIZED * typical
     weights = torch.where(is_usual, 1.0, (typical / norms).nan_to_num(0.0)) * real

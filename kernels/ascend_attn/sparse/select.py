@@ -22,7 +22,7 @@ from ascend_attn.problems.checks import (
     own_layout,
 )
 from ascend_attn.sparse.block_mask import BlockMask
-from ascend_attn.sparse.grids import checked_block_size, checked_grid, reduce_blocks, unguarded
+from ascend_attn.sparse.grids import checked_block_size, checked_grid, unguarded
 from ascend_attn.sparse.means import block_means
 
 _SLACK = 1e-3  # In blocks. A tenth of 30 blocks is 3, although 0.1 * 30 is a little over 3.
@@ -181,15 +181,13 @@ _select = define(
 
 def _mean_queries(q: Tensor, side: int, key_mask: Tensor | None, causal: bool, keys: int) -> Tensor:
     """What stands for each block of queries. With `causal`, it is the mean of the block before."""
-    is_real = None
-    if key_mask is not None and causal:  # Query i is token i, so it is padding if key i is.
-        is_real = F.pad(key_mask.float(), (0, q.shape[2] - keys), value=1.0) > 0
-    elif key_mask is not None and q.shape[2] == keys:
+    if not causal:
         # Equal lengths may be chance, so a block that seems to be all padding keeps its queries.
-        is_empty = ~reduce_blocks(torch.any, key_mask, 1, side)
-        is_real = key_mask | is_empty[..., None].expand(-1, -1, side).flatten(1)[:, :keys]
-    means = block_means(q, side, is_real, causal).tokens
-    return F.pad(means, (0, 0, 1, 0))[:, :, :-1] if causal else means
+        is_real = key_mask if q.shape[2] == keys else None
+        return block_means(q, side, is_real, causal, fill=is_real is not None).tokens
+    if key_mask is not None:  # Query i is token i, so it is padding if key i is.
+        key_mask = F.pad(key_mask.float(), (0, q.shape[2] - keys), value=1.0) > 0
+    return F.pad(block_means(q, side, key_mask, causal).tokens, (0, 0, 1, 0))[:, :, :-1]
 
 
 def _by_share(scores: Tensor, forced: Tensor | None, visible: Tensor | None, keep: float) -> Tensor:

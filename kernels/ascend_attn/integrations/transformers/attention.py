@@ -139,7 +139,7 @@ def _with_documents(pattern: Pattern, batch: int, length: int, kwargs: dict[str,
     positions = kwargs.get("position_ids")
     if pattern.causal or pattern.cu_seqlens is not None or _extra_masks(kwargs):
         return pattern
-    if positions is None or positions.shape[1:] != (length,) or is_tracing(positions):
+    if not documents.are_positions(positions, batch, length) or is_tracing(positions):
         return pattern
     starts = documents.find_starts(positions, batch)
     return pattern if starts is None else pattern._replace(cu_seqlens=documents.boundaries(starts))

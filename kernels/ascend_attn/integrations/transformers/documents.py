@@ -3,12 +3,17 @@
 import functools
 import inspect
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
+
+
+def are_positions(positions: Tensor | None, batch: int, length: int) -> TypeGuard[Tensor]:
+    """Whether there is one for each token. Some towers and multimodal models give coordinates."""
+    return positions is not None and positions.shape in ((1, length), (batch, length))
 
 
 def find_starts(positions: Tensor, batch: int) -> Tensor | None:
@@ -51,7 +56,7 @@ def _documents(
 ) -> Tensor | None:
     """The number of each token's document. Padding and cached tokens both rule documents out."""
     positions, cache = given.get("position_ids"), given.get("cache", given.get("past_key_values"))
-    if shape[1] == 1 or positions is None or positions.shape[1:] != shape[1:]:
+    if shape[1] == 1 or not are_positions(positions, *shape):
         return None
     if (mask is None and cache is None) or given.get("encoder_hidden_states") is not None:
         return None  # transformers has looked, or the keys are another sequence's.

@@ -256,6 +256,16 @@ def test_an_outsized_last_token_spoils_no_other_row(backend, outsized, keys, pv)
     assert reference.relative_error(out[:, :, :-1], exact[:, :, :-1]) <= INT8_TOLERANCE
 
 
+@pytest.mark.parametrize("real", [slice(None), slice(5030, 5100)], ids=["all", "few"])
+def test_the_sample_for_a_long_mean_finds_the_real_keys(backend, real):
+    q, k, v = qkv(16, 6200, dtype=BF16)
+    mask = torch.zeros(6200, dtype=torch.bool, device=DEVICE)
+    mask[real] = True
+    k += 30 * mask[:, None]
+    out = ascend_attn.int8_attention(q, k, v, mask)
+    assert reference.relative_error(out, reference.attention(q, k, v, mask)[0]) <= INT8_TOLERANCE
+
+
 @pytest.mark.parametrize("first", [0, 1e4], ids=["zeros", "outsized"])
 def test_a_lone_first_key_does_not_become_the_mean(backend, first):
     """It is the only key of its tile that the mask leaves, and it scores far below the others."""

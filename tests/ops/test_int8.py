@@ -134,6 +134,13 @@ def test_prequantized_has_the_same_bits_when_no_key_is_hidden(pv, options):
         assert_same_bits(int8_attention_prequantized(q, kv, return_lse=True, **options), want)
 
 
+def test_a_mask_that_hides_no_key_leaves_the_sample_of_the_means_alone():
+    q, k, v = qkv(2, 2500)
+    mask = randn(2, 2500)
+    want = int8_attention_prequantized(q, quantize_kv(k, v), mask)
+    assert_same_bits(int8_attention(q, k, v, mask), want)
+
+
 @both_modes
 def test_prequantized_keys_that_no_query_sees_only_change_the_rounding(pv):
     q, k, v = qkv(130, 200, 80, dim_v=40)

@@ -31,8 +31,9 @@ from ascend_attn.tiles.sequences import (
 
 _LARGE_MEAN = tl.constexpr(0.75)  # As a share of the spread around it.
 _OUTSIZED = tl.constexpr(4.0)  # Times the mean size of the other keys.
-_HUGE = tl.constexpr(1e35)  # A sum of such sizes is finite.
-SHARE_COPIES = tl.constexpr(8)  # They fill the 32 bytes that Ascend moves at a time.
+_SAMPLE = tl.constexpr(128)  # Keys per part. The means only have to be close.
+_HUGE = tl.constexpr(1e34)  # A sum of such sizes is finite.
+COUNT_COPIES = tl.constexpr(8)  # They fill the 32 bytes that Ascend moves at a time.
 
 
 class Means(NamedTuple):
@@ -48,8 +49,8 @@ class Means(NamedTuple):
     """`None` if V stays float."""
     spread_ptr: tl.tensor = None
     """How far V lies from its mean."""
-    share_ptr: tl.tensor = None
-    """The share of the head's keys that a part has counted."""
+    count_ptr: tl.tensor = None
+    """How many keys a part has summed."""
     bias_ptr: tl.tensor = None
     """The largest bias of each key. At -inf it is read as zeros, and at FAINT not counted."""
 
@@ -101,7 +102,7 @@ def _of_usual_size(tile: tl.tensor, counted: tl.tensor) -> tl.tensor:
 def channel_means(
     k: Rows, v: Rows, means: Means, batch: Batch, ROWS: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    """A task is one part of a head's statistics.
+    """A task is one part of a head's statistics, from the first unmasked keys of its stretch.
 
     A key's size, and V's spread, are measured within each ROWS keys, which saves a second pass.
     """
@@ -109,35 +110,38 @@ def channel_means(
         head, part = task // means.parts, task % means.parts
         h = head % batch.heads
         at, keys = find_sequence(batch, head // batch.heads, batch.length, OUTER)
-        k_sum, shares = tl.full([k.COLS], 0.0, tl.float32), tl.full([ROWS], 0.0, tl.float32)
+        stretch = tl.cdiv(keys, means.PARTS * ROWS) * ROWS
+        reach = tl.minimum(stretch, _SAMPLE) if means.bias_ptr is None else stretch
+        k_sum, count, unmasked = tl.full([k.COLS], 0.0, tl.float32), 0.0, 0.0
         v_sum, spread = tl.full([v.COLS], 0.0, tl.float32), tl.full([v.COLS], 0.0, tl.float32)
-        for row in range(part * ROWS, keys, means.parts * ROWS):
-            if means.bias_ptr is None:
-                left = (keys - row).to(tl.float32) - tl.arange(0, ROWS).to(tl.float32)
-                counted = clip(left, 0.0, 1.0)
-            else:
-                index = head * (tl.cdiv(keys, TILE) * (TILE // ROWS)) + row // ROWS
-                counted = tl.where(
-                    tl.load(vector_at(means.bias_ptr, index, ROWS)) > FAINT, 1.0, 0.0
-                )
-            tile = _read(k, at, h, row, keys, None, ROWS)
-            weight = _of_usual_size(tile, counted)
-            if means.v_ptr is not None:
-                values = _read(v, at, h, row, keys, None, ROWS)
-                weight *= _of_usual_size(values, counted)
-            weight /= keys.to(tl.float32)
-            shares += weight
-            k_sum += tl.sum(_only(tile, weight > 0) * weight[:, None], 0)
-            if means.v_ptr is not None:
-                values = _only(values, weight > 0)
-                added = tl.sum(values * weight[:, None], 0)
-                centre = added / larger(tl.sum(weight, 0), TINY)
-                spread += tl.sum(tl.abs(values - centre[None, :]) * weight[:, None], 0)
-                v_sum += added
+        for row in range(part * stretch, tl.minimum(part * stretch + reach, keys), ROWS):
+            if unmasked < _SAMPLE:
+                if means.bias_ptr is None:
+                    left = (keys - row).to(tl.float32) - tl.arange(0, ROWS).to(tl.float32)
+                    counted = clip(left, 0.0, 1.0)
+                else:
+                    index = head * (tl.cdiv(keys, TILE) * (TILE // ROWS)) + row // ROWS
+                    bias = tl.load(vector_at(means.bias_ptr, index, ROWS))
+                    counted = tl.where(bias > FAINT, 1.0, 0.0)
+                    unmasked += tl.sum(counted, 0)
+                tile = _read(k, at, h, row, keys, None, ROWS)
+                usual = _of_usual_size(tile, counted)
+                if means.v_ptr is not None:
+                    values = _read(v, at, h, row, keys, None, ROWS)
+                    usual *= _of_usual_size(values, counted)
+                taken = tl.sum(usual, 0)
+                count += taken
+                k_sum += tl.sum(_only(tile, usual > 0), 0)
+                if means.v_ptr is not None:
+                    values = _only(values, usual > 0)
+                    added = tl.sum(values, 0)
+                    centre = added / larger(taken, 1.0)
+                    spread += tl.sum(tl.abs(values - centre[None, :]) * usual[:, None], 0)
+                    v_sum += added
         own = head * means.PARTS + part
         tl.store(vector_at(means.k_ptr, own, k.COLS), k_sum)
-        share = tl.full([SHARE_COPIES], tl.sum(shares, 0), tl.float32)
-        tl.store(vector_at(means.share_ptr, own, SHARE_COPIES), share)
+        counts = tl.full([COUNT_COPIES], count, tl.float32)
+        tl.store(vector_at(means.count_ptr, own, COUNT_COPIES), counts)
         if means.v_ptr is not None:
             tl.store(vector_at(means.v_ptr, own, v.COLS), v_sum)
             tl.store(vector_at(means.spread_ptr, own, v.COLS), spread)
@@ -145,15 +149,15 @@ def channel_means(
 
 @helper
 def _centre_and_size(
-    means: Means, head: tl.tensor, parts: tl.tensor, share: tl.tensor, COLS: tl.constexpr
+    means: Means, head: tl.tensor, parts: tl.tensor, count: tl.tensor, COLS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """What is subtracted from each channel of V, and what it is then divided by.
 
     Weights that round to zero lose their share of V's mean, so a large mean is taken out. A small
     one stays, because taking it out would enlarge the tiny values of attention sinks.
     """
-    mean = _add_parts(means.v_ptr, head, parts, means.PARTS, COLS) / share
-    spread = _add_parts(means.spread_ptr, head, parts, means.PARTS, COLS) / share
+    mean = _add_parts(means.v_ptr, head, parts, means.PARTS, COLS) / count
+    spread = _add_parts(means.spread_ptr, head, parts, means.PARTS, COLS) / count
     is_large = tl.sum(tl.abs(mean) - _LARGE_MEAN * spread, 0) > 0
     centre = mean * (is_large.to(tl.float32) * means.centring)
     size = larger(spread, tl.abs(mean - centre))
@@ -195,11 +199,11 @@ def quantize_keys_values(
         head = b * batch.heads + h
         tile = first_tile(batch, b, at, h, batch.heads, length, TILE) + start // TILE
         parts = tl.minimum(means.parts, tl.cdiv(length, ROWS))  # A short sequence has fewer.
-        shares = _add_parts(means.share_ptr, head, parts, means.PARTS, SHARE_COPIES)
-        share = larger(tl.reduce(shares, 0, larger), TINY)
-        key_mean = _add_parts(means.k_ptr, head, parts, means.PARTS, k.COLS) / share
+        counts = _add_parts(means.count_ptr, head, parts, means.PARTS, COUNT_COPIES)
+        count = larger(tl.reduce(counts, 0, larger), 1.0)
+        key_mean = _add_parts(means.k_ptr, head, parts, means.PARTS, k.COLS) / count
         if means.v_ptr is not None:
-            mean, size = _centre_and_size(means, head, parts, share, v.COLS)
+            mean, size = _centre_and_size(means, head, parts, count, v.COLS)
         sums = tl.full([v.COLS], 0.0, tl.float32)
 
         for step in range(TILE // ROWS):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device, Lowering
 from ascend_attn.kernels.quantize import (
-    SHARE_COPIES,
+    COUNT_COPIES,
     Means,
     channel_means,
     quantize_keys_values,
@@ -112,7 +112,7 @@ class KeysQuantizer:
             TO_INT=device.lowering.to_int,
         )
 
-        widths = {"means_k": k_out.COLS, "means_share": SHARE_COPIES.value}
+        widths = {"means_k": k_out.COLS, "means_count": COUNT_COPIES.value}
         if options.pv == "int8":
             widths |= dict.fromkeys(("means_v", "means_spread"), v_out.COLS)
         like = self._k.like.new_empty(0, dtype=torch.float32)

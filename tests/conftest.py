@@ -22,6 +22,7 @@ from ascend_attn import devices
 from ascend_attn.config import lookup
 from ascend_attn.devices.cuda import cuda_target
 from ascend_attn.testing import emulate
+from ascend_attn.tiles.vendor import FOR_ASCEND
 from ascend_attn.tools.toolchain.install import ToolchainError, find_compiler
 from support.attention import DEVICE
 from support.strict import strict
@@ -100,6 +101,10 @@ def pytest_runtest_setup(item):
         pytest.skip("the emulator stands in for a device, and this machine has one")
     if marked("upstream") and "nvidia" not in triton.backends.backends:
         pytest.skip("needs upstream Triton")
+    if marked("triton_ascend_3_6") and not (FOR_ASCEND and triton.__version__.startswith("3.6")):
+        (pytest.fail if "triton_ascend_3_6" in item.config.option.markexpr else pytest.skip)(
+            "needs Triton-Ascend 3.6"
+        )
     if marked("accelerator") and DEVICE.type == "cpu":
         pytest.skip("needs an NPU or a GPU")
     if marked("models") and importlib.util.find_spec("transformers") is None:

@@ -19,10 +19,11 @@ else:  # By its path, since importing the package needs torch and Triton.
     releases = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(releases)
 
-_EXTRAS = 'install an extra: "ascend" on an NPU host, "cuda" on an NVIDIA host, else "cpu"'
+_EXTRAS = 'on an NPU host, follow docs/install.md; elsewhere install the extra "cuda" or "cpu"'
 _REINSTALL = "pip uninstall -y triton triton-ascend && pip install {}"
 _VENDOR_INDEX = "https://mirrors.huaweicloud.com/ascend/repos/pypi"
-_ON_PYPI = "3.2.0"  # Of Triton-Ascend. It must stand alone, and does not build with CANN 9.
+_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+_FIRST = "3.2.0"  # Of Triton-Ascend. It must stand alone, and does not build with CANN 9.
 # Each loads its keys in its own way. Two lengths make a packed batch.
 _CASES = {
     "a short call": ((77,), True),
@@ -63,7 +64,9 @@ def _cann_version() -> str | None:
 
 
 def _install(triton_ascend: str) -> str:
-    source = "pybind11" if triton_ascend == _ON_PYPI else f"--extra-index-url {_VENDOR_INDEX}"
+    if triton_ascend == "3.6.0":  # PyPI has only its post-releases.
+        return _REINSTALL.format("'triton-ascend==3.6.0.*'")
+    source = "pybind11" if triton_ascend == _FIRST else f"--extra-index-url {_VENDOR_INDEX}"
     return _REINSTALL.format(f"triton-ascend=={triton_ascend} {source}")
 
 
@@ -72,10 +75,24 @@ def _ascend_triton_advice() -> str:
     if cann := _cann_version():
         return _install(releases.for_cann(cann).triton_ascend)
     if _installed("torch_npu"):
-        each = (f"CANN {x.cann}: {_install(x.triton_ascend)}" for x in releases.RELEASES.values())
+        each = (f"CANN {x.cann}: {_install(x.triton_ascend)}" for x in releases.HOSTS)
         return "\n        ".join(each)
-    fork = _installed("triton-ascend") or _ON_PYPI
-    return _install(_ON_PYPI if fork.startswith(_ON_PYPI) else fork)
+    fork = _installed("triton-ascend") or _FIRST
+    return _install(_FIRST if fork.startswith(_FIRST) else fork)
+
+
+def _torch_advice(error: BaseException | None) -> str:
+    """For a torch that cannot be imported. It wraps the error of torch_npu, which it loads."""
+    npu = _installed("torch_npu")
+    if not npu:
+        return _EXTRAS
+    causes = ""
+    while error is not None:
+        causes, error = f"{causes} {error}", error.__cause__
+    if _installed("torch") and "npu and cuda" not in causes:
+        return "torch_npu needs CANN: source its set_env.sh, or with no NPU, uninstall torch_npu"
+    wanted = f"torch=={releases.without_suffix(npu)}+cpu"
+    return f"torch_npu needs the CPU build of torch: pip install {wanted} --index-url {_CPU_INDEX}"
 
 
 def _torch() -> Iterator[Finding]:
@@ -83,15 +100,7 @@ def _torch() -> Iterator[Finding]:
     try:
         import torch
     except Exception as error:
-        no_cann = (
-            "torch_npu needs CANN: source its set_env.sh, or with no NPU, pip uninstall torch_npu"
-        )
-        yield Finding(
-            "FAIL",
-            "torch",
-            describe_error(error),
-            no_cann if npu and _installed("torch") else _EXTRAS,
-        )
+        yield Finding("FAIL", "torch", describe_error(error), _torch_advice(error))
         return
     release = torch.__version__.split(".")[:2]
     if tuple(map(int, release)) < (2, 6):
@@ -119,7 +128,7 @@ def _cann() -> Iterator[Finding]:
 
 def _triton() -> Iterator[Finding]:
     upstream, fork = _installed("triton"), _installed("triton-ascend")
-    if upstream and fork and fork.startswith(_ON_PYPI):
+    if upstream and fork and fork.startswith(_FIRST):
         detail = f"triton {upstream} and triton-ascend {fork} have overwritten each other's files"
         yield Finding("FAIL", "triton", detail, _ascend_triton_advice())
         return
@@ -147,19 +156,19 @@ def _pairing(cann: str, compiler: str, fork: str | None) -> Finding:
     """Whether CANN, its compiler and Triton-Ascend are releases that go together."""
     wanted = releases.for_cann(cann)
     advice = _install(wanted.triton_ascend)
-    if fork and fork.startswith(_ON_PYPI) and wanted.triton_ascend != _ON_PYPI:
+    if fork and fork.startswith(_FIRST) and wanted.triton_ascend != _FIRST:
         detail = f"the driver of triton-ascend {fork} does not build with CANN {cann}"
         return Finding("FAIL", "pairing", detail, advice)
     if releases.numbers(cann) > releases.numbers(wanted.cann):
         detail = f"CANN {cann} is newer than {wanted.cann}, the newest that ascend-attn knows"
         return Finding("note", "pairing", detail, "run `ascend-attn check`")
-    pair = f"compiler {wanted.compiler} and triton-ascend {wanted.triton_ascend}"
-    detail = f"CANN {wanted.cann} goes with {pair}"
-    if fork != wanted.triton_ascend:
+    detail = f"CANN {wanted.cann} goes with triton-ascend {wanted.triton_ascend}"
+    if releases.without_suffix(fork or "") != wanted.triton_ascend:
         return Finding("note", "pairing", f"{detail}, not with {fork or 'this Triton'}", advice)
     if compiler != wanted.compiler:
+        detail += f" and compiler {wanted.compiler}, not with compiler {compiler}"
         remedy = "unless you chose that compiler, source the set_env.sh of this CANN"
-        return Finding("note", "pairing", f"{detail}, not with compiler {compiler}", remedy)
+        return Finding("note", "pairing", detail, remedy)
     return Finding("ok", "pairing", detail)
 
 
@@ -172,7 +181,12 @@ def _releases() -> Iterator[Finding]:
     except (OSError, RuntimeError) as error:
         yield Finding("FAIL", "compiler", describe_error(error), "source CANN's set_env.sh")
         return
-    yield Finding("ok", "compiler", f"release {compiler} (bishengir-compile {version} at {path})")
+    found = f"bishengir-compile {version} at {path}"
+    if releases.numbers(version) > releases.numbers(compiler):
+        detail = f"{found} takes the configs of release {compiler}, and was not emulated"
+        yield Finding("note", "compiler", detail, "run `ascend-attn check`")
+    else:
+        yield Finding("ok", "compiler", f"release {compiler} ({found})")
     if cann := _cann_version():
         yield _pairing(cann, compiler, _installed("triton-ascend"))
 

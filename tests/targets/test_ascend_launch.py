@@ -166,8 +166,9 @@ class Npu(Driver):
         super().__init__(PARTS["Ascend910B3"])
 
 nvidia = types.SimpleNamespace(is_active=lambda: torch.cuda.is_available())
-triton.backends.backends["ascend"] = types.SimpleNamespace(driver=Npu)
-triton.backends.backends["nvidia"] = types.SimpleNamespace(driver=nvidia)
+backends, no_compiler = triton.backends.backends, types.SimpleNamespace(supports_target=lambda _: 0)
+backends["ascend"] = types.SimpleNamespace(driver=Npu, compiler=backends["ascend"].compiler)
+backends["nvidia"] = types.SimpleNamespace(driver=nvidia, compiler=no_compiler)
 torch.cuda.is_available = lambda: True
 try:
     triton.runtime.driver.active.get_current_target()
@@ -231,7 +232,7 @@ def release(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("current", [0, 3])
 @pytest.mark.parametrize(
-    ("version", "runs"), [("3.2.0", 0), ("3.2.2", 0), ("3.2.3", 1), ("3.6.0", 1), (None, 1)]
+    ("version", "runs"), [("3.2.0", 0), ("3.2.2", 0), ("3.2.3", 1), ("3.7.0", 1), (None, 1)]
 )
 def test_only_an_unknown_release_launches_through_kernel_run(
     version, runs, current, release, monkeypatch
@@ -272,7 +273,7 @@ def test_a_direct_launch_is_the_one_that_kernel_run_would_make(op, release):
         return list(map(described, npu.launches))
 
     direct = launches()
-    release("3.6.0")
+    release("3.7.0")
     assert direct == launches() != []
 
 

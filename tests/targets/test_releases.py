@@ -13,7 +13,8 @@ from support.vendor import PRINTED, fake_compiler
 @pytest.mark.parametrize(
     ("release", "printed"),
     [
-        *PRINTED.items(),
+        *((release, PRINTED[release]) for release in releases.RELEASES),
+        ("1.2", PRINTED["2.1"]),
         ("1.1", "bishengir-compile 1.1.3-rc1"),
         ("1.2", "bishengir-compile 1.10.0"),
         ("1.2", "bishengir-compile 2.0.0"),

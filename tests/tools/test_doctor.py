@@ -8,11 +8,12 @@ import pytest
 
 import ascend_attn
 from ascend_attn import devices
+from ascend_attn.devices import releases
 from ascend_attn.tools import cli, reference
 from ascend_attn.tools.toolchain.parts import PARTS
 from ascend_attn.tools.toolchain.standin import StandInNpu
 from ascend_attn_doctor import checks as doctor
-from support.process import python
+from support.process import ROOT, python
 from support.vendor import PRINTED, fake_compiler
 
 DOCTOR = "import sys, ascend_attn_doctor as d; sys.exit(d.main())"
@@ -21,6 +22,7 @@ ADVICE = {
     "8.5.0": "pip install triton-ascend==3.2.0 pybind11",
     "9.0.0": f"pip install triton-ascend==3.2.1 {INDEX}",
     "9.1.0.beta.1": f"pip install triton-ascend==3.2.2 {INDEX}",
+    "9.2.1": "pip install 'triton-ascend==3.6.0.*'",
 }
 
 
@@ -44,6 +46,25 @@ def test_it_runs_when_torch_cannot_be_imported(tmp_path):
     assert "FAIL torch: ImportError: libhccl.so is missing" in said
     assert "set_env.sh" in said
     assert "ascend-attn doctor" in python("-c", DOCTOR, "demo", cwd=tmp_path, status=2).stderr
+
+
+def test_a_cuda_build_of_torch_is_named_and_not_cann(tmp_path):
+    cause = "Two accelerators cannot be used at the same time in PyTorch: npu and cuda."
+    (tmp_path / "torch.py").write_text(
+        f"raise RuntimeError('Failed to load the backend extension') from RuntimeError({cause!r})"
+    )
+    install(tmp_path, "torch_npu", "2.10.0.post7")
+    said = python("-c", DOCTOR, "doctor", cwd=tmp_path, status=1).stdout
+    assert "pip install torch==2.10.0+cpu --index-url https://download.pytorch.org/whl/cpu" in said
+    assert "set_env.sh" not in said
+
+
+def test_the_manual_has_the_doctors_releases():
+    page = (ROOT / "docs" / "install.md").read_text("utf-8")
+    for x in releases.HOSTS:
+        torch, command = releases.without_suffix(x.torch_npu), doctor._install(x.triton_ascend)
+        row = next(line for line in page.splitlines() if line.startswith(f"| {x.cann} |"))
+        assert f"| {torch} | {x.torch_npu} | `{command.partition('&& ')[2]}`" in row
 
 
 @pytest.mark.parametrize("cann", [*ADVICE, ""])
@@ -112,7 +133,12 @@ def on_host(monkeypatch, tmp_path, capsys):
 @pytest.mark.ascend
 @pytest.mark.parametrize(
     ("cann", "compiler", "fork"),
-    [("8.5.1", "1.0", "3.2.0"), ("9.0.0", "1.1", "3.2.1"), ("9.1.0", "1.2", "3.2.2")],
+    [
+        ("8.5.1", "1.0", "3.2.0"),
+        ("9.0.0", "1.1", "3.2.1"),
+        ("9.1.0", "1.2", "3.2.2"),
+        ("9.2.0", "1.2", "3.6.0.post4"),
+    ],
 )
 def test_releases_that_go_together(on_host, cann, compiler, fork):
     status, said = on_host(cann, compiler, fork)
@@ -136,6 +162,8 @@ def test_releases_that_go_together(on_host, cann, compiler, fork):
         ({"cann": "8.5.0", "compiler": "1.0"}, "note pairing: CANN 8.5", ADVICE["8.5.0"]),
         ({"fork": None}, "note pairing: CANN 9.1", "not with this Triton"),
         ({"compiler": "1.1"}, "note pairing: CANN 9.1", "not with compiler 1.1"),
+        ({"cann": "9.2.1"}, "note pairing: CANN 9.2", ADVICE["9.2.1"]),
+        ({"compiler": "2.1"}, "note compiler: bishengir-compile 2.1.0", "ascend-attn check"),
         ({"cann": "10.0.0"}, "note pairing: CANN 10.0.0 is newer", "ascend-attn check"),
         ({"cann": "8.3.RC2"}, "FAIL CANN: 8.3.RC2", "CANN 8.5 or later"),
         ({"cann": ""}, "note CANN: an unknown release", "8.5 or later"),

@@ -154,7 +154,7 @@ def test_the_graph_optimiser_is_turned_off_where_there_is_one(monkeypatch):
     npu = HostNpu()
     for options in (OWN_SYNC, {}):
         npu.bind(touch, "cube", options)(x=torch.empty(1))
-    assert [x.source.options["enable_graph_optimize"] for x in npu.launches] == [False, True]
+    assert [x.source.options["enable_graph_optimize"] for x in npu.launches] == [False, False]
 
 
 class InProcess(contextlib.nullcontext):

@@ -20,6 +20,7 @@ from ascend_attn.devices.releases import (
     compiler_build,
     compiler_in_use,
     compiler_release,
+    without_suffix,
 )
 from ascend_attn.tiles.vendor import FOR_ASCEND
 from ascend_attn.version import __version__
@@ -33,8 +34,11 @@ _PIPELINING = (
     ("tile_mix_vector_loop", 2),
     ("tile_mix_cube_loop", 2),
 )
-# In these releases of Triton-Ascend, a compiled kernel takes its arguments without the constexprs.
-_KNOWN_LAUNCHERS = ("3.2.0", "3.2.1", "3.2.2")
+# Whether a compiled kernel takes the constexprs among its arguments, by release of Triton-Ascend.
+_TAKES_CONSTEXPRS = {"3.2.0": False, "3.2.1": False, "3.2.2": False, "3.6.0": True}
+# Triton-Ascend 3.6 can merge the programs of a grid, and ours are one for each core. Its graph
+# optimiser assumes that no two pointers share memory, but each ring is passed twice.
+_LATER_PASSES = {"block_batching_factor": 1, "enable_graph_optimize": False}
 _OWN_SYNC = "disable_auto_inject_block_sync"  # The option of every hand-scheduled kernel.
 
 
@@ -65,10 +69,10 @@ def _triton_ascend() -> str:
     return next((package.version for package in installed), f"none, Triton {triton.__version__}")
 
 
-def _for_aliased_pointers(target: Any) -> dict[str, bool]:
-    """The graph optimiser of Triton-Ascend 3.6 assumes that no two pointers share memory."""
+def _without_later_passes(target: Any) -> dict[str, Any]:
+    """Those of `_LATER_PASSES` that this Triton-Ascend has. It refuses any other option."""
     known = triton.compiler.make_backend(target).parse_options({})
-    return {"enable_graph_optimize": False} if hasattr(known, "enable_graph_optimize") else {}
+    return {name: value for name, value in _LATER_PASSES.items() if hasattr(known, name)}
 
 
 def _ascend_driver() -> Any:
@@ -98,8 +102,8 @@ class AscendDevice(Device):
         self.npu = npu or torch.get_device_module("npu")
         with self.npu.device(index):
             self._driver = _ascend_driver()
-            self._triton_target = self._driver.get_current_target()
-            name = self._triton_target.arch
+            target = self._driver.get_current_target()
+            name, self._options = target.arch, _without_later_passes(target)
             chips.check_generation(name)
             cores = self._driver.utils.get_device_properties(index)
         if compiler is None:
@@ -108,7 +112,7 @@ class AscendDevice(Device):
             chips.check_target(name, path)
         if caveat := chips.caveat(name):
             warnings.warn(caveat, chips.UncheckedPartWarning, stacklevel=2)
-        self._launches_directly = _triton_ascend() in _KNOWN_LAUNCHERS
+        self._takes_constexprs = _TAKES_CONSTEXPRS.get(without_suffix(_triton_ascend()))
         self._has_passed: bool | None = None
         super().__init__(
             ascend_target(name, cores["num_aicore"], cores["num_vectorcore"], compiler)
@@ -154,8 +158,7 @@ class AscendDevice(Device):
 
     def load(self, kernel: Any, unit: Unit, args: Sequence[Any], options: Mapping[str, Any]) -> Run:
         index, grid = self.index, (self.target.cores(unit), 1, 1)
-        if is_scheduled := options.get(_OWN_SYNC):  # Each of its rings is passed twice.
-            options = {**options, **_for_aliased_pointers(self._triton_target)}
+        options = {**self._options, **options}
 
         def through_triton(*args: Any) -> None:
             with self.npu.device(index):  # The driver launches on the current device.
@@ -164,14 +167,14 @@ class AscendDevice(Device):
         try:
             with self.npu.device(index):
                 compiled = kernel.run(*args, grid=grid, warmup=True, **options)
-                if is_scheduled:
+                if options.get(_OWN_SYNC):
                     self._admit_scheduled(compiled)
-                if not self._launches_directly or compiled is None:  # None: TRITON_INTERPRET=1
+                if self._takes_constexprs is None or compiled is None:  # TRITON_INTERPRET=1
                     return through_triton
                 launch = compiled[grid]  # This also loads the binary onto the current device.
         except (triton.TritonError, KeyError) as error:  # KeyError: an option of another release
             raise CompileError(str(error)) from error
-        passed = [not parameter.is_constexpr for parameter in kernel.params]
+        passed = [self._takes_constexprs or not x.is_constexpr for x in kernel.params]
         current_device = self._driver.get_current_device
         current_stream = self._driver.get_current_stream
 

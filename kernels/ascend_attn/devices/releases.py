@@ -13,27 +13,30 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Release:
-    """Three releases that the vendor ships for each other."""
+    """Releases that the vendor ships for each other."""
 
     compiler: str
     """Of `bishengir-compile`, which PyPI has as `ascendnpu-ir`."""
     cann: str
     triton_ascend: str
+    torch_npu: str
+    """One of several, since there is one for each torch."""
     analyses_selects: bool = False
     """That Triton-Ascend's default for `enable_select_analysis`."""
     blockifies: bool = False
     """Whether it passes `--enable-auto-blockify-loop`."""
 
 
-RELEASES = {
-    release.compiler: release
-    for release in (
-        Release("1.0", "8.5", "3.2.0"),
-        Release("1.1", "9.0", "3.2.1", analyses_selects=True),
-        Release("1.2", "9.1", "3.2.2", analyses_selects=True, blockifies=True),
-    )
-}
-"""By compiler release, oldest first."""
+HOSTS = (
+    Release("1.0", "8.5", "3.2.0", "2.9.0"),
+    Release("1.1", "9.0", "3.2.1", "2.9.0.post2", analyses_selects=True),
+    Release("1.2", "9.1", "3.2.2", "2.10.0.post4", analyses_selects=True, blockifies=True),
+    # This Triton-Ascend contains a later compiler, which takes the configs of 1.2.
+    Release("1.2", "9.2", "3.6.0", "2.10.0.post7", analyses_selects=True, blockifies=True),
+)
+"""One for each release of CANN, oldest first."""
+RELEASES = {release.compiler: release for release in HOSTS[:3]}
+"""Those whose compiler we can emulate, by that compiler."""
 OLDEST, *_, NEWEST = RELEASES
 
 
@@ -42,9 +45,14 @@ def numbers(release: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", release)[:2])
 
 
+def without_suffix(version: str) -> str:
+    """The release "3.6.0", for "3.6.0.post4" or "3.6.0+git1234"."""
+    return re.split(r"\.post|\+", version)[0]
+
+
 def for_cann(version: str) -> Release:
     """What goes with a CANN version such as "9.0.0". One that we do not know gets the nearest."""
-    earlier = [x for x in RELEASES.values() if numbers(x.cann) <= numbers(version)]
+    earlier = [x for x in HOSTS if numbers(x.cann) <= numbers(version)]
     return earlier[-1] if earlier else RELEASES[OLDEST]
 
 

@@ -1,0 +1,82 @@
+"""The real launch path on Triton-Ascend 3.6, with the compiler that it contains. Nothing is run.
+
+Only CANN's parts are replaced: the driver, and the last two programs, which make the binary.
+"""
+
+import platform
+
+import pytest
+import torch
+import triton
+
+from ascend_attn import devices
+from ascend_attn.devices import ascend, gate
+from ascend_attn.tools import workloads
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import Driver
+
+pytestmark = pytest.mark.triton_ascend_3_6
+WRITES_AN_OBJECT = """#!/bin/sh
+while [ $# -gt 0 ]; do case "$1 $2" in -o*.o) echo binary > "$2"; esac; shift; done
+"""
+
+
+class RecordingDriver(Driver):
+    def __init__(self):
+        super().__init__(PARTS[DEFAULT_PART])
+        self.launches = []
+
+    def get_device_properties(self, device):
+        return super().get_device_properties(device) | {"max_shared_mem": 1}
+
+    def load_binary(self, name, *_):
+        return name, name, 0, 0, 2**20
+
+    def launcher_cls(self, source, metadata):
+        assert not metadata.enable_graph_optimize and not metadata.program_grid_mapping_applied
+
+        def launch(*arguments):
+            values = [getattr(x, "shape", x) for x in arguments[9:]]
+            assert len(values) == len(source.signature)
+            self.launches.append((metadata.hash, arguments[:5], values))
+
+        return launch
+
+
+@pytest.fixture(scope="module")
+def cann(tmp_path_factory):
+    home = tmp_path_factory.mktemp("cann")
+    (info := home / f"{platform.machine()}-linux").mkdir()
+    (info / "ascend_toolkit_install.info").write_text("version=9.2.0\n")
+    for name in ("bisheng", "ld.lld"):
+        (home / name).write_text(WRITES_AN_OBJECT)
+        (home / name).chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("ASCEND_HOME_PATH", "BISHENG_INSTALL_PATH", "TRITON_CACHE_DIR"):
+            patch.setenv(name, str(home))
+        patch.setattr(ascend.AscendDevice, "storage_format", lambda *_: ascend.ND)
+        patch.setattr(triton.runtime.driver, "_active", driver := RecordingDriver())
+        yield driver
+
+
+@pytest.mark.parametrize("op", workloads.suites())
+def test_the_main_kernels_compile_and_launch_directly(op, cann, monkeypatch):
+    """A config that does not compile is an error in the tests."""
+    suite = workloads.suites()[op]
+    workload = suite.workload(suite.main_shapes()[-1]).small()
+
+    def launches(through_triton):
+        cann.launches.clear()
+        npu = ascend.AscendDevice(0, cann)
+        with devices.using(npu), gate.using(workload.family), monkeypatch.context() as patch:
+            call = workload.prepare(torch.device("cpu"), values=False)
+            call()
+            if not through_triton:
+                patch.delattr(triton.JITFunction, "run")
+            call()
+        assert (npu.scheduled_loads > 0) == (workload.family == "scheduled")
+        return list(cann.launches)
+
+    direct = launches(through_triton=False)
+    monkeypatch.setattr(ascend, "_TAKES_CONSTEXPRS", {})
+    assert direct == launches(through_triton=True) != []

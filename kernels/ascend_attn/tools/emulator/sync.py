@@ -168,6 +168,8 @@ class History:
     def __init__(self) -> None:
         self._running: dict[tuple[Memory, bool], dict[int, list[Access]]] = defaultdict(dict)
         self._ended: dict[tuple[Memory, bool], list[Access]] = defaultdict(list)
+        self._ended_spans: dict[tuple[Memory, bool], np.ndarray] = {}
+        """Their starts and their ends, to find the few that an access can overlap."""
 
     def add(self, access: Access, clock: Clock) -> list[Access]:
         """Record an access, and return the earlier ones that it races with."""
@@ -175,7 +177,7 @@ class History:
         races = [
             other
             for other_writes in ((True, False) if writes else (True,))
-            for other in self._unordered((memory, other_writes), clock)
+            for other in self._unordered((memory, other_writes), access, clock)
             if other.start < access.end
             and access.start < other.end
             and (other.tick != access.tick or other.by != access.by)
@@ -184,8 +186,11 @@ class History:
         self._running[memory, writes].setdefault(access.pipe, []).append(access)
         return races
 
-    def _unordered(self, key: tuple[Memory, bool], clock: Clock) -> Iterator[Access]:
-        yield from self._ended.get(key, ())
+    def _unordered(self, key: tuple[Memory, bool], new: Access, clock: Clock) -> Iterator[Access]:
+        if key in self._ended_spans:
+            starts, ends = self._ended_spans[key]
+            near = np.flatnonzero((starts < new.end) & (new.start < ends))
+            yield from (self._ended[key][index] for index in near)
         for pipe, accesses in self._running[key].items():
             for access in reversed(accesses):
                 if access.tick <= clock[pipe]:
@@ -194,7 +199,9 @@ class History:
 
     def end_program(self) -> None:
         """Programs share only the caller's tensors."""
-        for (memory, writes), by_pipe in self._running.items():
-            if memory.shadow is None:
-                self._ended[memory, writes] += [x for some in by_pipe.values() for x in some]
+        for key, by_pipe in self._running.items():
+            if key[0].shadow is None and by_pipe:
+                self._ended[key] += [x for some in by_pipe.values() for x in some]
+                spans = [[x.start for x in self._ended[key]], [x.end for x in self._ended[key]]]
+                self._ended_spans[key] = np.array(spans)
         self._running.clear()

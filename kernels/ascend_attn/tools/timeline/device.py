@@ -1,5 +1,6 @@
 """An NPU that times each launch, and does none of its arithmetic."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,6 +64,21 @@ def _loaded(name: str, module: str) -> Kernel:
     return Kernel(name, mlir.parse(module), COSTS.find)
 
 
+def _writes_indices(launch: Launch, ran: list[list[TimedCore]]) -> bool:
+    """Whether all that a launch writes is int32 or int64."""
+    cores = [core for program in ran for core in program]
+    names = {buffer.name for core in cores for buffer, written in core.traffic if written}
+    kinds = {getattr(launch.arguments.get(name), "dtype", None) for name in names}
+    return bool(kinds) and kinds <= {torch.int32, torch.int64}
+
+
+def _ordinary(x: Any) -> Any:
+    """An argument as the timed cores see it: every float is 1."""
+    if isinstance(x, torch.Tensor) and x.is_floating_point():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).fill_(1)
+    return x
+
+
 class TimedNpu(EmulatedNpu):
     def __init__(self, part: Part, compiler: Compiler) -> None:
         super().__init__(part, compiler)
@@ -94,6 +110,6 @@ class TimedNpu(EmulatedNpu):
         seconds, shared = chip.share(ran, programs / len(ran), self.part, self._rates, self._warm)
         slowest = max(ran, key=chip.seconds_alone)
         self._timed.append(Timed(launch, slowest, self._rates.launch_seconds + seconds, shared))
-        tensors = [x for x in launch.arguments.values() if isinstance(x, torch.Tensor)]
-        if all(x.dtype in (torch.int32, torch.int64) for x in tensors):
-            super().on_launch(launch)  # Later launches read the indices that it writes.
+        if _writes_indices(launch, ran):  # Later launches read them.
+            given = {name: _ordinary(x) for name, x in launch.arguments.items()}
+            super().on_launch(dataclasses.replace(launch, arguments=given))

@@ -70,6 +70,10 @@ class Tunable:
     needs_block_n: bool = True
     """Whether a config file has to choose among several `block_n`. If not, it gets the first."""
 
+    dtypes: tuple[str, ...] = tuple(DTYPES)
+    steps_down: bool = True
+    """Whether a config that does not compile gives way to a smaller one."""
+
     def __post_init__(self) -> None:
         TUNABLES[self.name] = self
 
@@ -77,7 +81,7 @@ class Tunable:
     def axes(self) -> dict[str, tuple[Any, ...]]:
         """The values that each field of a `ShapeClass` takes."""
         lengths = tuple(name for name, _ in self.lengths)
-        values = (self.name,), tuple(DTYPES), self.head_dims, self.masks, lengths
+        values = (self.name,), self.dtypes, self.head_dims, self.masks, lengths
         return dict(zip(ShapeClass._fields, values, strict=True))
 
     @property
@@ -97,6 +101,8 @@ class Tunable:
 
     def smaller(self, config: Config) -> Config | None:
         """What to try when `config` does not compile: a smaller tile, without backend options."""
+        if not self.steps_down:
+            return None
         options = tuple(item for item in config.options if item[0] in _PORTABLE_OPTIONS)
         rows = [size for size in self.block_m if size < config.block_m]
         cols = [size for size in self.block_n if size < config.block_n]

@@ -58,6 +58,7 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str =
         to_int="saturate",
         # With that hint, compiler 1.1.0 gives up pipelining the loop.
         loads_ahead=FOR_ASCEND.value and compiler == NEWEST,
+        schedules=compiler != OLDEST and chips.is_a2_or_a3(name),
         options=() if compiler == OLDEST else _PIPELINING,
     )
     return Target("ascend", name, cube_cores, vector_cores, lowering, compiler)

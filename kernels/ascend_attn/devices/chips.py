@@ -15,9 +15,13 @@ class UncheckedPartWarning(UserWarning):
     """The compiler accepts this part, but none of our checks covers it."""
 
 
+def is_a2_or_a3(name: str) -> bool:
+    return _A2_OR_A3.fullmatch(name) is not None
+
+
 def check_generation(name: str) -> None:
     """Refuse a part such as the 310P or the 910A."""
-    if not (_A2_OR_A3.fullmatch(name) or _950.fullmatch(name)):
+    if not (is_a2_or_a3(name) or _950.fullmatch(name)):
         raise RuntimeError(
             f"ascend-attn cannot run on the {name}: its kernels need a compiler target of the "
             "Atlas A2 series (such as Ascend910B3) or the A3 series (such as Ascend910_9382)"

@@ -38,6 +38,8 @@ class Lowering:
     """Whether `memory.load_ahead` may ask for a second buffer."""
     pv: str = "float"
     """The second dot of int8 attention, where a call does not choose it."""
+    schedules: bool = False
+    """Whether the hand-scheduled kernels compile and run. No interpreter can run them."""
     options: tuple[tuple[str, Any], ...] = ()
     """Keywords for Triton's compiler, where a config does not give them."""
 

@@ -16,6 +16,7 @@ class Side(NamedTuple):
 
     total: tl.int32
     starts_ptr: Indices = None
+    """`None` for the keys of a cache, which count from 0 in each sequence and are not cut there."""
     used_ptr: Indices = None
 
 
@@ -53,8 +54,11 @@ def _load(ptr: tl.tensor, b: tl.tensor, valid: tl.tensor) -> tl.tensor:
 @helper
 def _extent(side: Side, b: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first token and the length, inside the tensor whatever the index tensors hold."""
-    start = clamp(_load(side.starts_ptr, b, valid), 0, side.total)
-    length = clamp(_load(side.starts_ptr + 1, b, valid), 0, side.total) - start
+    if side.starts_ptr is None:
+        start, length = b * 0, side.total
+    else:
+        start = clamp(_load(side.starts_ptr, b, valid), 0, side.total)
+        length = clamp(_load(side.starts_ptr + 1, b, valid), 0, side.total) - start
     if side.used_ptr is not None:
         length = tl.minimum(length, _load(side.used_ptr, b, valid))
     return start, tl.maximum(length, 0)
@@ -66,7 +70,7 @@ def _measure(q: Side, k: Side, listing: Listing, b: tl.tensor, valid: tl.tensor)
     q_at, queries = _extent(q, b, valid)
     k_at, keys = _extent(k, b, valid)
     alignment = (keys - queries) * listing.align_ends
-    hidden = clamp(alignment + listing.first, 0, keys)
+    hidden = k_at if k.starts_ptr is None else clamp(alignment + listing.first, 0, keys)
     keys = clamp(alignment + queries + listing.last, hidden, keys) - hidden
     k_at, alignment = k_at + hidden, alignment - hidden
     if listing.BY_KEYS:

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ascend_attn.config.shapes import Config, Tunable
-from ascend_attn.devices import Device
+from ascend_attn.devices import Device, gate
 from ascend_attn.kernels.flash import flash_forward
 from ascend_attn.launchers import masks, records
 from ascend_attn.launchers.inputs import (
     Run,
+    as_bf16,
     shapes_of,
     with_rows_dense,
     with_seen_keys,
@@ -22,7 +22,8 @@ from ascend_attn.launchers.inputs import (
 from ascend_attn.launchers.loop import Call, Loop, choose_loop
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.redo import Launch, with_redo
-from ascend_attn.launchers.sequences import Pass, bind_tables, passes
+from ascend_attn.launchers.scheduled import Scheduled, is_chosen, or_portable
+from ascend_attn.launchers.sequences import Pass, bind_tables, passes, whole_pass
 from ascend_attn.launchers.streams import Streams
 from ascend_attn.launchers.strides import per_head, rows_records
 from ascend_attn.problems.attention import Problem
@@ -50,15 +51,8 @@ DROPOUT = Tunable(
 )
 
 
-def _as_bf16(v: Tensor) -> Tensor:
-    """Weights with no maximum are bf16, and V has to match."""
-    if v.dtype == torch.bfloat16:
-        return v
-    return v.to(torch.bfloat16, memory_format=torch.contiguous_format)
-
-
-class _Flash:
-    """The plan for a call that has scores and dense rows."""
+class _Portable:
+    """The plan for a call that has scores and dense rows. It fills the rows that have a task."""
 
     def __init__(self, device: Device, problem: Problem, x: Inputs) -> None:
         self._device, self._problem, self._like = device, problem, shapes_of(x)
@@ -79,7 +73,7 @@ class _Flash:
 
         def bind(v: Tensor, unshifted: bool) -> tuple[Launch, Loop, Scoring]:
             streams = Streams(lowering, problem.layout, like.k, v)
-            call = Call.of("flash", problem, like, lengths)
+            call = Call.of("flash", problem, like, lengths, "portable")
             call = call._replace(described=streams.described, unshifted=unshifted)
             loop = choose_loop(lowering, call, given)
             loads = {"q": self._queries.load_once(loop.load), "k": loop.load, "v": loop.load}
@@ -103,9 +97,9 @@ class _Flash:
         launch, loop, scoring = bind(like.v, unshifted=False)
         config = loop.config
         if loop.redo:
-            quick, *_ = bind(_as_bf16(like.v), unshifted=True)
+            quick, *_ = bind(as_bf16(like.v), unshifted=True)
             launch = with_redo(
-                device, problem, config, lambda v, **rest: quick(v=_as_bf16(v), **rest), launch
+                device, problem, config, lambda v, **rest: quick(v=as_bf16(v), **rest), launch
             )
         tables = bind_tables(device, problem, config.block_m, lengths)
 
@@ -124,20 +118,41 @@ class _Flash:
 
         return run
 
-    def __call__(self, x: Inputs) -> Result:
-        result = self._problem.empty_outputs(x.q)
-        if self._problem.packed:  # No task takes an unused token.
-            without_keys(result, x.sinks)
+    def __call__(self, x: Inputs, result: Result) -> None:
         for launch in self._passes:
             launch(x, result)
-        return result
+
+
+def _plan_scores(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
+    """For a call that has scores and dense rows."""
+
+    def with_result(fill: Callable[[Inputs, Result], None]) -> Run[Result]:
+        def run(x: Inputs) -> Result:
+            result = problem.empty_outputs(x.q)
+            if problem.packed:  # No task takes an unused token.
+                without_keys(result, x.sinks)
+            fill(x, result)
+            return result
+
+        return run
+
+    def portable(x: Inputs) -> Run[Result]:
+        def plan(x: Inputs) -> Run[Result]:
+            return with_result(_Portable(device, problem, x))
+
+        return with_whole_blocks(problem, x, plan) if device.lowering.on_cube else plan(x)
+
+    call = Call.of("flash", problem, x, whole_pass(problem), gate.setting())
+    if not is_chosen(device, call):
+        return portable(x)
+    scheduled = with_result(Scheduled(device, call, x).run)
+    return or_portable(scheduled, portable)
 
 
 def plan_flash(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
     def plan(seen: Problem, x: Inputs) -> Run[Result]:
         if 0 in seen.scores_shape:
             return lambda x: without_keys(seen.empty_outputs(x.q), x.sinks)
-        dense = functools.partial(with_rows_dense, plan=functools.partial(_Flash, device, seen))
-        return with_whole_blocks(seen, x, dense) if device.lowering.on_cube else dense(x)
+        return with_rows_dense(x, functools.partial(_plan_scores, device, seen))
 
     return with_seen_keys(problem, x, plan)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -30,6 +31,13 @@ def shapes_of(x: Inputs) -> Inputs:
 
 def pad_tokens(x: Tensor, layout: str, before: int, after: int) -> Tensor:
     return F.pad(x, (0, 0) * (3 - layout.index("S")) + (before, after))
+
+
+def as_bf16(v: Tensor) -> Tensor:
+    """Weights with no maximum are bf16, and V has to match."""
+    if v.dtype == torch.bfloat16:
+        return v
+    return v.to(torch.bfloat16, memory_format=torch.contiguous_format)
 
 
 def with_seen_keys(

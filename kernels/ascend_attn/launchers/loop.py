@@ -1,12 +1,14 @@
 """The one place that chooses an attention kernel's loop. docs/kernels.md describes each kind."""
 
 import dataclasses
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ascend_attn.config.shapes import Config
 from ascend_attn.devices import Lowering
+from ascend_attn.devices.gate import Setting
 from ascend_attn.launchers.masks import mask_form
 from ascend_attn.launchers.sequences import Pass
 from ascend_attn.problems.attention import Problem
@@ -17,6 +19,7 @@ from ascend_attn.tiles.softmax import Exponent
 Kernel = Literal["flash", "int8", "backward_q", "backward_kv"]
 FEWEST_UNSHIFTED_KEYS = {"flash": 1024, "int8": 2048}
 """With fewer keys, the launches of a redo cost more than the maximum does."""
+_L0C_BYTES = 128 * 1024
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -32,23 +35,43 @@ class Call(NamedTuple):
     alibi: bool
     reweights: bool
     """Whether there is dropout or a `p_format`."""
+    setting: Setting = "portable"
+    """The family of kernels that is asked for."""
+    page: int = 0
+    """For a KV cache, the keys that a tile has to divide."""
     described: bool = False
     """Whether descriptors can load the tensors that the loop streams."""
     unshifted: bool = False
     """Asks for the first launch of a loop that has a `redo`."""
 
     @classmethod
-    def of(cls, kernel: Kernel, problem: Problem, x: Inputs, lengths: Pass) -> "Call":
+    def of(
+        cls,
+        kernel: Kernel,
+        problem: Problem,
+        x: Inputs,
+        lengths: Pass,
+        setting: Setting = "portable",
+    ) -> "Call":
         mask, alibi = x.attn_mask, x.alibi_slopes is not None
         is_float = mask is not None and mask.is_floating_point()
         reweights = x.seed is not None or problem.options.p_format is not None
-        return cls(kernel, problem, lengths, mask_form(mask), is_float, alibi, reweights)
+        return cls(kernel, problem, lengths, mask_form(mask), is_float, alibi, reweights, setting)
 
     @property
     def is_plain(self) -> bool:
         """Whether only -inf and an ordinary positive scale come between the dot and the softmax."""
         has_bias = self.float_mask or self.alibi or self.problem.options.softcap is not None
         return not has_bias and 1e-20 < self.problem.scale < 1e20
+
+
+class Steps(NamedTuple):
+    """What a hand-scheduled kernel hands over at a time, and the parts that it is weighed in."""
+
+    keys: int = 0
+    rows: int | None = None
+    cols: int = 0
+    slots: int = 3
 
 
 class Loop(NamedTuple):
@@ -66,6 +89,8 @@ class Loop(NamedTuple):
     half: bool = False
     redo: bool = False
     """Whether a launch with no maximum comes first, and this one redoes what that left."""
+    family: Literal["portable", "scheduled"] = "portable"
+    step: Steps = Steps()
 
 
 def scales_late(lowering: Lowering, call: Call) -> bool:
@@ -124,12 +149,53 @@ def _exponent(lowering: Lowering, call: Call, narrows: bool) -> Exponent:
     return Exponent(scales, shift, _NARROW.get(dtype) if narrows and to_dot else None)
 
 
+def _is_scheduled(lowering: Lowering, call: Call) -> bool:
+    problem = call.problem
+    takes = call.kernel == "flash" and problem.keys.dtype in _NARROW and problem.keys.widest <= 256
+    if call.setting == "portable" or call.reweights or not (lowering.schedules and takes):
+        return False
+    if call.page and problem.len_q <= 16 * problem.keys.batch:
+        return False  # Decode needs the heads of a group to share one read of K and V.
+    return call.setting == "scheduled" or call.lengths.typical >= 2048
+
+
+def _scheduled_loop(call: Call, config: Config, mask: str | None) -> Loop:
+    problem, keys = call.problem, call.problem.keys
+    config = dataclasses.replace(config, block_n=math.gcd(config.block_n, call.page))
+    options, rows, tile = dict(config.options), config.block_m, config.block_n
+    # With the unit flag, the compiler sets an event twice if all products fit L0C side by side.
+    if (
+        rows * (tile + 16 + keys.dim_v) * 4 <= _L0C_BYTES
+        or tile < 128
+        or keys.dim % 16
+        or keys.dim_v % 16
+    ):
+        options.pop("unit_flag", None)
+    # Blocks that a mask keeps are not neighbours, so a bias cannot be loaded for whole rows.
+    by_place = problem.mask_blocks is not None and (call.alibi or mask in ("columns", "dense"))
+    # These need more temporaries than the unified buffer holds beside a part of the usual size.
+    is_heavy = call.alibi or (problem.options.softcap is not None and mask == "dense")
+    step = Steps(512, 16, min(tile, 32)) if is_heavy else Steps(1024, 16, min(tile, 64))
+    if call.unshifted:  # The cube is the limit, and it stalls between its two dots.
+        step = step._replace(keys=2048, rows=None, slots=2)
+    elif by_place:
+        step = step._replace(rows=None)
+    # The tail's scores are loaded as -inf, which only a softcap or a negative scale would lose.
+    keeps_inf = problem.options.softcap is None and 1e-20 < problem.scale < 1e20
+    edges = "none" if problem.bounds == (None, None) and keeps_inf else "all"
+    exponent = Exponent(call.is_plain, "none" if call.unshifted else "maximum")
+    loop = Loop(config, options, "whole", edges, mask, exponent, phases=2, redo=_has_redo(call))
+    return loop._replace(family="scheduled", step=step)
+
+
 def choose_loop(lowering: Lowering, call: Call, config: Config) -> Loop:
     tuned_rows = config.block_m
     problem, config, redo = call.problem, _within_blocks(call, config), _has_redo(call)
     forms = ("query", "key") if call.kernel == "backward_kv" else ("key", "query")
     dense = "transposed" if call.kernel == "backward_kv" else "dense"
     mask = {None: None, forms[0]: "columns", forms[1]: "rows", "dense": dense}[call.mask]
+    if _is_scheduled(lowering, call):
+        return _scheduled_loop(call, config, mask)
     if call.kernel.startswith("backward"):
         load, options = _load(lowering, call, config)
         edges = "crossed" if config.bypass else "all"

@@ -1,7 +1,7 @@
 """Masks as the kernels take them."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -29,20 +29,34 @@ def _dot_operands(m: int, n: int, where: torch.device) -> torch.Tensor:
     return table
 
 
+def _constant(device: Device, make: Callable[..., torch.Tensor], *key: Hashable) -> torch.Tensor:
+    """`make(*key)`, which is made once."""
+    table = _tables.get((make, key))
+    if table is None:
+        table = make(*key)
+        if not device.is_capturing():  # A captured table is only filled when the graph replays.
+            device.synchronize()  # Other streams will read it.
+            _tables[make, key] = table
+    return table
+
+
 def edge_table(
     device: Device, where: torch.device, config: Config, by_dot: bool = False
 ) -> torch.Tensor | None:
     """The constants that `tiles.edges` cuts Ascend's masks from."""
     if not device.lowering.on_cube:
         return None
-    key = config.block_m, config.block_n, where
-    table = _tables.get((key, by_dot))
-    if table is None:
-        table = (_dot_operands if by_dot else _planes)(*key)
-        if not device.is_capturing():  # A captured table is only filled when the graph replays.
-            device.synchronize()  # Other streams will read it.
-            _tables[key, by_dot] = table
-    return table
+    make = _dot_operands if by_dot else _planes
+    return _constant(device, make, config.block_m, config.block_n, where)
+
+
+def _ones(rows: int, dtype: torch.dtype, where: torch.device) -> torch.Tensor:
+    return torch.ones(rows, DOT_DEPTH.value, dtype=dtype, device=where)
+
+
+def ones_table(device: Device, where: torch.device, rows: int, dtype: torch.dtype) -> torch.Tensor:
+    """The operand of a dot that sums rows."""
+    return _constant(device, _ones, rows, dtype, where)
 
 
 def compact(mask: torch.Tensor) -> torch.Tensor:
@@ -88,9 +102,11 @@ def padded_bias(mask: torch.Tensor, length: int, tile: int) -> torch.Tensor:
 
 
 def kernel_mask(
-    mask: torch.Tensor, problem: Problem, config: Config, by_keys: bool
-) -> torch.Tensor:
+    mask: torch.Tensor | None, problem: Problem, config: Config, by_keys: bool = False
+) -> torch.Tensor | None:
     """What the kernel reads. A dense mask is copied only if its rows are not dense."""
+    if mask is None:
+        return None
     form, mask = mask_form(mask), compact(mask)
     queries, keys = (config.block_m, config.block_n)[:: -1 if by_keys else 1]
     if form == "key":
@@ -105,9 +121,8 @@ def mask_strides(
     mask: torch.Tensor | None, problem: Problem, config: Config, by_keys: bool
 ) -> tuple[int, ...]:
     """Of the batch, head and row axes of what the kernel reads."""
-    if mask is None:
-        return 0, 0, 0
-    return live_strides(kernel_mask(mask, problem, config, by_keys))[:3]
+    mask = kernel_mask(mask, problem, config, by_keys)
+    return (0, 0, 0) if mask is None else live_strides(mask)[:3]
 
 
 def bias_pointers(
@@ -119,7 +134,7 @@ def bias_pointers(
     scoring: Scoring | None = None,
 ) -> dict[str, torch.Tensor | None]:
     """The pointers of a `Scoring`, which has to be given if the cube applies some of its masks."""
-    mask = None if x.attn_mask is None else kernel_mask(x.attn_mask, problem, config, by_keys)
+    mask = kernel_mask(x.attn_mask, problem, config, by_keys)
     by_dot = scoring is not None and scoring.edges.WHEN == "dot"
     if mask is not None and scoring is not None and scoring.mask.KIND == "dot":
         mask = mask.bfloat16()[..., None].expand(-1, -1, -1, DOT_DEPTH.value).contiguous()

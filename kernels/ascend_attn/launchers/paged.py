@@ -19,7 +19,9 @@ from ascend_attn.launchers import records
 from ascend_attn.launchers.inputs import without_keys
 from ascend_attn.launchers.merge import bind_merge
 from ascend_attn.launchers.plan import Tuned
+from ascend_attn.launchers.prefill import plan_prefill
 from ascend_attn.launchers.scales import dense_scale, scales_record
+from ascend_attn.launchers.scheduled import or_portable
 from ascend_attn.launchers.sequences import Pass, bind_tables
 from ascend_attn.launchers.splits import splitter
 from ascend_attn.launchers.strides import per_head, rows_records, with_dense_rows
@@ -301,6 +303,16 @@ def plan_paged(
         # Ascend loads the latent again as the values. Holding it for both dots fits only 32 keys.
         run = plan_paged(device, requests, x._replace(v_cache=x.k_cache))
         return lambda x: run(x._replace(v_cache=x.k_cache))
+    prefill = plan_prefill(device, requests, _made_ready(x))
+    portable = functools.partial(_plan_portable, device, requests)
+    if prefill is None:
+        return portable(x)
+    return or_portable(lambda x: _with_copy(x, prefill(_made_ready(x))), portable)
+
+
+def _plan_portable(
+    device: Device, requests: Requests, x: CacheInputs
+) -> Callable[[CacheInputs], Result]:
     plan = Paged(device, requests, ready := _made_ready(x))
     copies = any(map(operator.is_not, x, ready))
     rows, width = requests.rows, requests.cache.dim_v

@@ -54,11 +54,13 @@ def shaping(problem: Problem, slopes: Tensor | None) -> Shaping:
 
 
 def loop_records(lowering: Lowering, call: Call, loop: Loop, x: Inputs) -> dict[str, Any]:
-    """The `walk` and the `scoring` of a portable kernel."""
+    """The `walk` and the `scoring` of a kernel."""
     problem, config, by_keys = call.problem, loop.config, call.kernel == "backward_kv"
-    grain = 1 if loop.load == "whole" and call.kernel != "int8" else config.block_n
+    backwards = loop.load == "whole" and call.kernel != "int8" and loop.family == "portable"
+    grain = 1 if backwards else config.block_n
     b, h, s = masks.mask_strides(x.attn_mask, problem, config, by_keys)
-    mask = Mask(b, h, s, loop.mask, lowering.may_load_ahead(loop.options))
+    ahead = loop.family == "portable" and lowering.may_load_ahead(loop.options)
+    mask = Mask(b, h, s, loop.mask, ahead)
     edges, shaped = Edges(loop.edges), shaping(problem, x.alibi_slopes)
     tiles = walk(problem, config, grain, by_keys)
     return {

@@ -29,6 +29,12 @@ class Pass(NamedTuple):
     """The length that its config is chosen for."""
 
 
+def whole_pass(problem: Problem) -> Pass:
+    """One launch of a forward kernel over all the sequences that have keys."""
+    total, longest = problem.keys.length, problem.options.max_seqlen_k
+    return Pass(1 if problem.packed else total, total, total if longest is None else longest)
+
+
 def passes(
     lowering: Lowering, tunable: Tunable, problem: Problem, by_keys: bool = False
 ) -> list[Pass]:

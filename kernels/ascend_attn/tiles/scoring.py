@@ -166,12 +166,14 @@ def add_biases(
     scores: tl.tensor, scoring: Scoring, walk: Walk, task: Task, tile: Tile, PHASE: tl.constexpr = 0
 ) -> tl.tensor:
     """Add ALiBi and the caller's mask, and make the scores that do not count -inf."""
+    M: tl.constexpr = scores.shape[0]
+    N: tl.constexpr = scores.shape[1]
     ahead = task.diagonal - tile.col
     if scoring.shaping.slopes_ptr is not None:
         slope = tl.load(scoring.shaping.slopes_ptr + task.b * scoring.shaping.slopes_b + tile.h)
         scores = add_alibi(scores, slope, walk.position + ahead)
     if scoring.mask.ptr is not None and scoring.mask.KIND != "dot":
-        scores += _load_bias(scoring.mask, task, tile, walk.BLOCK_M, scores.shape[1], walk.BLOCK_N)
+        scores += _load_bias(scoring.mask, task, tile, M, N, walk.BLOCK_N)
     if walk.blocks.lists_ptr is not None:
         if walk.blocks.WIDTH < walk.BLOCK_N:
             cols = tl.arange(0, walk.BLOCK_N).to(tl.float32)

@@ -199,7 +199,7 @@ def place_tile(walk: Walk, task: Task, index: tl.tensor, head: tl.tensor = 0) ->
 
 
 @helper
-def _full_tiles(walk: Walk, task: Task) -> tuple[tl.tensor, tl.tensor]:
+def full_tiles(walk: Walk, task: Task) -> tuple[tl.tensor, tl.tensor]:
     """The number of the first tile that no edge crosses, and how many such tiles there are."""
     low, high = 0, task.end
     if walk.first is not None:
@@ -227,7 +227,7 @@ def count_phase(walk: Walk, task: Task, PHASE: tl.constexpr) -> tl.tensor:
     """How many tiles one of the task's loops takes."""
     count = task.tiles
     if walk.PHASES == 2:
-        full = _full_tiles(walk, task)[1]
+        full = full_tiles(walk, task)[1]
         count = full // walk.JOINED if PHASE == 0 else count - full
     return count
 
@@ -236,7 +236,7 @@ def count_phase(walk: Walk, task: Task, PHASE: tl.constexpr) -> tl.tensor:
 def phase_tile(walk: Walk, task: Task, PHASE: tl.constexpr, index: tl.tensor) -> Tile:
     """Tile number `index` of that loop."""
     if walk.PHASES == 2:
-        first, full = _full_tiles(walk, task)
+        first, full = full_tiles(walk, task)
         if PHASE == 0:
             index = first + index * walk.JOINED
         else:

@@ -16,6 +16,7 @@ from ascend_attn.config.shapes import DTYPES, MASKS, TUNABLES, ShapeClass
 from ascend_attn.launchers.flash import FLASH, SPARSE
 from ascend_attn.launchers.int8 import INT8
 from ascend_attn.launchers.quantize import QUANTIZE
+from ascend_attn.launchers.scheduled import SCHEDULED
 from ascend_attn.tools import reference
 from ascend_attn.tools.workloads.base import Floor, Size, Suite, Workload, seeded_normal
 
@@ -43,6 +44,7 @@ _TYPICAL_FEATURES = {
     "dense": ("bool_mask",),
 }
 _TYPICAL_SIZES = {"short": (64, 128), "medium": (16, 1024), "long": (2, 8192), "any": (2, 8192)}
+_EXACT = (FLASH.name, SPARSE.name, SCHEDULED.name)
 _CHECKED_SCORES = 2**23  # Scores in the float64 reference of one head, before it takes fewer rows.
 
 
@@ -142,7 +144,7 @@ class Attention(Workload):
 
     @property
     def function(self) -> Callable[..., Any]:
-        if self.op in (FLASH.name, SPARSE.name):
+        if self.op in _EXACT:
             precision: Precision = "fast" if "fast" in self.features else "exact"
             return functools.partial(ascend_attn.flash_attention, precision=precision)
         is_float = self.op == INT8["float"].name or "float_pv" in self.features
@@ -166,7 +168,7 @@ class Attention(Workload):
         exact, _ = reference.attention(*tensors, **options)
         if "fast" in self.features:
             return reference.relative_error(out, exact) / FAST_TOLERANCE
-        if self.op not in (FLASH.name, SPARSE.name):
+        if self.op not in _EXACT:
             return reference.relative_error(out, exact) / INT8_TOLERANCE
         plain, _ = reference.attention(*tensors, **options, dtype=out.dtype)
         return reference.error_share(out, plain, exact)

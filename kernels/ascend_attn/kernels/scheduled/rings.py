@@ -1,0 +1,94 @@
+"""How the cube core and its two vector cores hand work to each other.
+
+Work comes in steps. A step's tiles pass through rings in global memory, and a flag says that they
+are ready. Whoever produces runs SLOTS - 1 steps ahead, so neither kind of core waits for the other.
+
+These rules keep a kernel from hanging or racing. `launchers.rings` holds those of the host.
+
+- No loop holds both cube and vector work. The compiler would pipeline it, and reorder the flags.
+- No flag runs backwards. A slot is written again only after a later hand-over, which shows that it
+  was read. So no flag is ever set more than SLOTS times ahead, where 16 times freeze the chip.
+- A ring has one pointer to write and one to read. With a single pointer, the compiler silently
+  uses only one vector core.
+- No ring is written in place of another. The two vector cores divide tiles of different heights
+  differently, and would race.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from ascend_attn.tiles.records import helper
+from ascend_attn.tiles.vendor import ascend
+
+
+class Ring(NamedTuple):
+    """For each program, SLOTS tiles of ROWS by COLS."""
+
+    ROWS: tl.constexpr
+    COLS: tl.constexpr
+    SLOTS: tl.constexpr
+    write_ptr: tl.tensor = None
+    read_ptr: tl.tensor = None
+
+
+@helper
+def steps_due(ring: Ring, made: tl.tensor, taken: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """How many more steps a core starts before it finishes step `taken`. Mostly that is one.
+
+    A loop of so many trips fills and drains the pipeline. A copy of its body in a loop of its own
+    would double the buffers, and the compiler's search for their places may then not end.
+    """
+    return tl.minimum(taken + ring.SLOTS, steps) - made
+
+
+@helper
+def _slot(ring: Ring, step: tl.tensor) -> tl.tensor:
+    return (tl.program_id(0) * ring.SLOTS + step % ring.SLOTS) * (ring.ROWS * ring.COLS)
+
+
+@helper
+def to_write(ring: Ring, step: tl.tensor) -> tl.tensor:
+    """Where a step's tile starts."""
+    return ring.write_ptr + _slot(ring, step)
+
+
+@helper
+def to_read(ring: Ring, step: tl.tensor) -> tl.tensor:
+    return ring.read_ptr + _slot(ring, step)
+
+
+@helper
+def part(corner: tl.tensor, ring: Ring, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
+    """Pointers to a part of one of the ring's tiles."""
+    return corner + tl.arange(0, ROWS)[:, None] * ring.COLS + tl.arange(0, COLS)[None, :]
+
+
+@helper
+def send_to_vector(FLAG: tl.constexpr) -> None:
+    ascend.sync_block_set("cube", "vector", FLAG)
+
+
+@helper
+def wait_for_cube(FLAG: tl.constexpr) -> None:
+    ascend.sync_block_wait("cube", "vector", FLAG)
+
+
+@helper
+def send_to_cube(FLAG: tl.constexpr) -> None:
+    ascend.sync_block_set("vector", "cube", FLAG)
+
+
+@helper
+def wait_for_vector(FLAG: tl.constexpr) -> None:
+    """It waits for both vector cores."""
+    ascend.sync_block_wait("vector", "cube", FLAG)
+
+
+@helper
+def load_next_meanwhile(loaded: tl.tensor) -> None:
+    """Give a tile that a vector loop loads a second buffer.
+
+    Before the tile's first use, or on a computed tile, the hint leaves only one vector core.
+    """
+    ascend.compile_hint(loaded, "hivm.multi_buffer", 2)

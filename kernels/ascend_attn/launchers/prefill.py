@@ -1,0 +1,73 @@
+"""Prefill over a KV cache, on the hand-scheduled forward kernel.
+
+Its requests are packed sequences whose keys lie in pages.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from ascend_attn.devices import Device, gate
+from ascend_attn.launchers.loop import Call
+from ascend_attn.launchers.scheduled import SCHEDULED, Scheduled, is_chosen
+from ascend_attn.launchers.sequences import Pass
+from ascend_attn.problems.options import CacheInputs, Inputs, Result
+from ascend_attn.problems.requests import Requests
+from ascend_attn.tiles.paging import Paging
+
+
+def _as_sequences(requests: Requests, x: CacheInputs) -> Inputs:
+    q, starts = x.q, x.cu_seqlens_q
+    if starts is None:
+        batch, tokens = q.shape[:2]
+        starts = torch.arange(0, (batch + 1) * tokens, tokens, dtype=torch.int32, device=q.device)
+    assert x.v_cache is not None
+    return Inputs(
+        q if requests.ragged else q.flatten(0, 1),
+        x.k_cache,
+        x.v_cache,
+        alibi_slopes=x.alibi_slopes,
+        sinks=x.sinks,
+        cu_seqlens_q=starts,
+        seqused_k=x.cache_seqlens,
+    )
+
+
+def plan_prefill(
+    device: Device, requests: Requests, x: CacheInputs
+) -> Callable[[CacheInputs], Result] | None:
+    """`None` for a call that is left to the paged kernel. It takes tensors with dense rows."""
+    problem, cache, table = requests.problem, requests.cache, x.block_table
+    options, capacity, widest = problem.options, problem.keys.length, SCHEDULED.block_n[-1]
+    is_float = x.q_rope is None and not cache.is_int8
+    is_whole = not options.batch_invariant and options.num_splits in (None, 1)
+    if not (is_float and is_whole) or (table is None and capacity < widest):
+        return None
+    problem = problem._replace(
+        keys=problem.keys._replace(batch=requests.batch),
+        len_q=problem.keys.batch * problem.len_q,
+        layout="THD",
+        position=0,
+        options=options._replace(align="bottom_right"),
+    )
+    sequences = _as_sequences(requests, x)
+    call = Call.of("flash", problem, sequences, Pass(0, capacity, capacity), gate.setting())
+    call = call._replace(page=widest if table is None else cache.page_size)
+    if not is_chosen(device, call):
+        return None
+    # The kernel reads a dense copy of the table, in which a wrong 64-bit index is still wrong.
+    width, page = (0, None) if table is None else (table.shape[1], cache.page_size)
+    plan = Scheduled(device, call, sequences, Paging(cache.pages, capacity, width, page, call.page))
+
+    def attend(x: CacheInputs) -> Result:
+        sequences, pages = _as_sequences(requests, x), x.block_table
+        out, lse = problem.empty_outputs(x.q)
+        if requests.ragged:  # No task writes the tokens that belong to no request.
+            out.zero_(), lse.fill_(-torch.inf)
+        if pages is not None:
+            pages = pages if pages.dtype == torch.int32 else pages.clamp(-1, cache.pages).int()
+            pages = pages.contiguous()
+        plan.run(sequences, (out, lse), paging_table=pages)
+        return out.view(*requests.rows, -1), lse.mT.contiguous().view(requests.rows).mT
+
+    return attend

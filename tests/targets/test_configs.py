@@ -14,12 +14,14 @@ from ascend_attn import devices
 from ascend_attn.config import lookup, store
 from ascend_attn.config.shapes import TUNABLES, Config, ShapeClass
 from ascend_attn.config.store import ConfigError
+from ascend_attn.devices import gate
 from ascend_attn.devices.ascend import ascend_target
 from ascend_attn.devices.cuda import cuda_target, resident_programs
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.tools import workloads
 from ascend_attn.tools.autotune.candidates import cuda_configs
 from ascend_attn.tools.toolchain.parts import PARTS
+from ascend_attn.tools.workloads.base import family
 from support.configs import entry_for
 from support.strict import strict
 
@@ -71,6 +73,8 @@ def test_a_file_named_in_the_environment_has_to_exist(user_file, monkeypatch):
 )
 def test_every_shape_class_has_a_shipped_config(target):
     for tunable in TUNABLES.values():
+        if family(tunable.name) == "scheduled" and not target.is_ascend:
+            continue
         for shape in tunable.shapes():
             assert any(entry.matches(target, shape) for entry in lookup.shipped().entries), shape
 
@@ -214,11 +218,12 @@ def test_the_list_of_ops_that_read_the_flags(op):
             read.add(name)
             return super().__getattribute__(name)
 
-    suite, device = workloads.suites()[op], strict(cuda_target(90, 6), descriptors=False)
+    target = B3 if family(op) == "scheduled" else cuda_target(90, 6)
+    suite, device = workloads.suites()[op], strict(target, descriptors=False)
     device.load = lambda *_: lambda *_: None
     config = Watched(suite.tunable.block_m[0], suite.tunable.block_n[0])
-    table = lookup.Table([store.Entry("cuda", {"op": (op,)}, config)])
-    with devices.using(device), lookup.using(table):
+    table = lookup.Table([store.Entry(target.family, {"op": (op,)}, config)])
+    with devices.using(device), lookup.using(table), gate.using(family(op)):
         suite.workload(next(suite.tunable.shapes())).small().prepare(torch.device("cpu"))()
     assert "options" in read
     flags = {"bypass", "descriptors"}

@@ -80,7 +80,7 @@ class _Variant(Attention):
                 self._keys(x)[padding] *= _HUGE
         for name, x in zip("qkv", tensors, strict=True):
             if f"outsized_{name}" in self.features:
-                self._keys(x)[-1].clamp_(-8, 8).mul_(_HUGE)  # It may be padding too.
+                self._keys(x)[-1].clamp_(-6, 6).mul_(10 * _HUGE)  # It may be padding too.
         return [_viewed(x, self.features) for x in tensors], options
 
     def _tamed(self, tensors: list[Tensor], options: dict[str, Any]) -> list[Tensor]:

@@ -161,7 +161,7 @@ def _is_scheduled(lowering: Lowering, call: Call) -> bool:
 
 def _scheduled_loop(call: Call, config: Config, mask: str | None) -> Loop:
     problem, keys = call.problem, call.problem.keys
-    config = dataclasses.replace(config, block_n=math.gcd(config.block_n, call.page))
+    config = Config(config.block_m, math.gcd(config.block_n, call.page), options=config.options)
     options, rows, tile = dict(config.options), config.block_m, config.block_n
     # With the unit flag, the compiler sets an event twice if all products fit L0C side by side.
     if (

@@ -70,7 +70,7 @@ def forward(a: Arguments, seed: Any, offset: Any) -> tuple[Any, ...]:
     if call.dropout_p and _is_unset(seed, offset):
         # These stay on the device, so that nothing waits and a captured graph draws afresh.
         seed, offset = draw_seed(a.query.device).view(torch.int64).split(1)
-    out, lse = fusion_routes.attend(call._replace(seed=_seed(call, seed, offset)))
+    out, lse = fusion_routes.attend(call, _seed(call, seed, offset))
     if call.lens_q is None or call.lens_k is None:
         scores = lse.numel() * call.x.k.shape[call.layout.index("S")]
     else:
@@ -112,9 +112,9 @@ def backward(
         lse = lse.T
     elif call.lens_q is not None:
         lse = lse.flatten().index_select(0, _places(call.lens_q, lse.T)).view(lse.shape[::-1])
-    saved = (_split(a, x, a.head_num) for x in (dy, attention_in))
+    d_out, out = _split(a, dy, a.head_num), _split(a, attention_in, a.head_num)
     dq, dk, dv, d_bias, d_sink = fusion_routes.gradients(
-        call._replace(seed=_seed(call, seed, offset)), next(saved), next(saved), lse
+        call, _seed(call, seed, offset), d_out, out, lse
     )
 
     ropes: list[Tensor | None] = [None, None]
@@ -199,7 +199,7 @@ def _checked(a: Arguments) -> Call:
     x = Operands(q, k, v, None if mask is None else mask[(None,) * (4 - mask.dim())], a.sink)
     prefix = _prefix(a, lens_k or [lengths[0][1]] * q.shape[0]) if _has_prefix(a) else None
     slopes = _slopes(a, band, lengths)
-    return Call(x, layout, lens_q, lens_k, band, prefix, scale, slopes, 1.0 - a.keep_prob, None)
+    return Call(x, layout, lens_q, lens_k, band, prefix, scale, slopes, 1.0 - a.keep_prob)
 
 
 def _split(a: Arguments, x: Tensor, heads: int) -> Tensor:

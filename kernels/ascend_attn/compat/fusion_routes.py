@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from ascend_attn.api.arguments import geometry
 from ascend_attn.compat.npu import Band
 
 _ops = torch.ops.ascend_attn
+Seed = Tensor | None
+"""Dropout's four int32, which need not be random."""
 
 
 class Operands(NamedTuple):
@@ -24,7 +27,8 @@ class Operands(NamedTuple):
     sinks: Tensor | None
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)  # torch.compile 2.6 cannot read a NamedTuple's property.
+class Call:
     """Sequences whose lengths the host knows."""
 
     x: Operands
@@ -36,7 +40,6 @@ class Call(NamedTuple):
     scale: float
     slopes: Tensor | None
     dropout_p: float
-    seed: Tensor | None  # Four int32, which need not be random.
 
     @property
     def is_whole(self) -> bool:
@@ -54,12 +57,12 @@ class _Piece(NamedTuple):
     band: Band
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
+def attend(call: Call, seed: Seed) -> tuple[Tensor, Tensor]:
     """The output in the query's layout, and the LSE as [B, N, S] or [N, T]."""
     if call.is_whole:
-        return _attend_whole(call)
-    outs, lses = zip(*map(_attend_whole, _piece_calls(call)), strict=True)
-    out, lse = torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
+        return _attend_whole(call, seed)
+    parts = [_attend_whole(*part) for part in _piece_calls(call, seed)]
+    out, lse = torch.cat([x[0] for x in parts], 1)[0], torch.cat([x[1] for x in parts], 2)[0]
     if call.layout == "THD":
         return out, lse
     shape = _tokens_first(call, call.x.q).shape[:2]
@@ -67,25 +70,25 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     return _tokens_first(call, out).contiguous(), lse
 
 
-def gradients(call: Call, d_out: Tensor, out: Tensor, lse: Tensor) -> Operands:
+def gradients(call: Call, seed: Seed, d_out: Tensor, out: Tensor, lse: Tensor) -> Operands:
     """The share of the call's keys, given the `out` and the `lse` of these keys or of more."""
     if call.is_whole:
-        return _whole_gradients(call, d_out, out, lse)
-    x = call.x._replace(mask=call.x.mask if _has_bias(call) else None)
-    sums = Operands._make(t if t is None else t.new_zeros(t.shape, dtype=torch.float32) for t in x)
+        return _whole_gradients(call, seed, d_out, out, lse)
+    bias = call.x.mask if _has_bias(call) else None
+    x: list[Any] = [call.x.q, call.x.k, call.x.v, bias, call.x.sinks]
+    sums = Operands(*[t if t is None else t.new_zeros(t.shape, dtype=torch.float32) for t in x])
     per_row = lse[..., None] if call.layout == "BHSD" else lse.mT[..., None]
     saved = [_sequences(call, t, call.lens_q) for t in (d_out, out, per_row)]
     for piece, part, places in zip(
-        _pieces(call), _piece_calls(call), _cut(call, sums), strict=True
+        _pieces(call), _piece_calls(call, seed), _cut(call, sums), strict=True
     ):
         d_part, own, own_lse = (t[piece.sequence][:, piece.rows] for t in saved)
-        found = _whole_gradients(part, d_part, own, own_lse[..., 0].mT)
+        found = _whole_gradients(*part, d_part, own, own_lse[..., 0].mT)
         for place, gradient in zip(places, found, strict=True):
             if place is not None and gradient is not None:
                 place += gradient
-    return Operands._make(
-        None if total is None else total.to(t) for total, t in zip(sums, x, strict=True)
-    )
+    cast: list[Any] = [s if s is None else s.to(t) for s, t in zip(sums, x, strict=True)]
+    return Operands(*cast)
 
 
 def _has_bias(call: Call) -> bool:
@@ -105,11 +108,11 @@ def _arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
     return [q, k, v, cu_q, cu_k], {**call.band.options(), "scale": call.scale, **longest}
 
 
-def _op_arguments(call: Call) -> tuple[list[Any], dict[str, Any]]:
+def _op_arguments(call: Call, seed: Seed) -> tuple[list[Any], dict[str, Any]]:
     tensors, given = _arguments(call)
     options = geometry(False, given.pop("align"), given.pop("scale"), given.pop("window"), "BHSD")
     options.update(given, dropout_p=call.dropout_p)
-    seed = None if call.seed is None else _scrambled(call.seed)
+    seed = None if seed is None else _scrambled(seed)
     unused = [None, None] if call.layout == "THD" else []
     return [*tensors, *unused, call.slopes, call.x.sinks, seed], options
 
@@ -120,10 +123,10 @@ def _scrambled(words: Tensor) -> Tensor:
     return (words + (words * factors).sum(dtype=torch.int32) + 1) * factors
 
 
-def _attend_whole(call: Call) -> Any:
+def _attend_whole(call: Call, seed: Seed) -> Any:
     is_packed = call.layout == "THD"
-    if call.seed is not None:  # Only the ops take a seed.
-        tensors, options = _op_arguments(call)
+    if seed is not None:  # Only the ops take a seed.
+        tensors, options = _op_arguments(call, seed)
         op = _ops.flash_attention_varlen if is_packed else _ops.flash_attention
         return op(*tensors, **options)
     tensors, options = _arguments(call)
@@ -133,8 +136,8 @@ def _attend_whole(call: Call) -> Any:
     )
 
 
-def _whole_gradients(call: Call, d_out: Tensor, out: Tensor, lse: Tensor) -> Operands:
-    tensors, options = _op_arguments(call)
+def _whole_gradients(call: Call, seed: Seed, d_out: Tensor, out: Tensor, lse: Tensor) -> Operands:
+    tensors, options = _op_arguments(call, seed)
     saved, d_mask = (d_out, None, out, lse), None
     if call.layout == "THD":
         op = _ops.flash_attention_varlen_backward
@@ -160,7 +163,7 @@ def _sequences(call: Call, x: Tensor, lengths: list[int] | None) -> Sequence[Ten
 def _pieces(call: Call) -> Iterator[_Piece]:
     """In the order of the queries."""
     if call.lens_q is None or call.lens_k is None:
-        q, k = (_tokens_first(call, x) for x in call.x[:2])
+        q, k = (_tokens_first(call, x) for x in (call.x.q, call.x.k))
         lengths = [(q.shape[1], k.shape[1])] * q.shape[0]
     else:
         lengths = [*zip(call.lens_q, call.lens_k, strict=True)]
@@ -189,11 +192,10 @@ def _cut(call: Call, x: Operands) -> Iterator[Operands]:
         yield Operands(queries[sequence][:, rows], k, v, mask, x.sinks)
 
 
-def _piece_calls(call: Call) -> Iterator[Call]:
-    dense = call._replace(layout="BSHD", lens_q=None, lens_k=None, prefix=None)
+def _piece_calls(call: Call, seed: Seed) -> Iterator[tuple[Call, Seed]]:
     for number, (piece, x) in enumerate(zip(_pieces(call), _cut(call, call.x), strict=True)):
         slopes = call.slopes
         if slopes is not None and slopes.dim() == 2:
             slopes = slopes[piece.sequence % slopes.shape[0]]
-        seed = None if call.seed is None else _scrambled(call.seed) + number
-        yield dense._replace(x=x, band=piece.band, slopes=slopes, seed=seed)
+        part = Call(x, "BSHD", None, None, piece.band, None, call.scale, slopes, call.dropout_p)
+        yield part, None if seed is None else _scrambled(seed) + number

@@ -1,5 +1,6 @@
 """A call of torch_npu's inference operators: its layouts and checks."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -270,4 +271,4 @@ def _with_rope(
             "axis, under sparse_mode 3, 4 or no mask, and with no pse_shift"
         )
     q, k = torch.cat([batch.q, q_rope], -1), torch.cat([batch.k, k_rope], -1)
-    return attend(batch._replace(q=q, k=k), scale)
+    return attend(dataclasses.replace(batch, q=q, k=k), scale)

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ Result = tuple[Tensor, Tensor]
 """The output in the query's layout, and the LSE as [B, N, S] or [N, T]."""
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     """Sequences whose lengths the host knows."""
 
     q: Tensor  # [B, S, N, D], or packed as [T, N, D].

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -15,7 +16,8 @@ TRIANGLE = (2048, 2048)
 """The shape of the mask that sparse modes 2 to 4 take, whatever the lengths."""
 
 
-class Band(NamedTuple):
+@dataclass(frozen=True)
+class Band:
     """Each query sees from `before` keys before its position to `after` keys after it.
 
     `names` are what the caller calls those two sides.

@@ -1,6 +1,6 @@
 """Which blocks of the scores an attention call computes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -132,7 +132,7 @@ class BlockMask:
         block_size = checked_block_size(block_mask.BLOCK_SIZE, "block_mask.BLOCK_SIZE")
         keep, window = read_flex(block_mask, block_size)
         mask = BlockMask.from_blocks(keep, block_size, block_mask.seq_lengths)
-        return replace(mask, window=window)
+        return BlockMask(keep, block_size, mask.lists, mask.order, mask.lengths, window)
 
     def __repr__(self) -> str:
         return (

@@ -69,6 +69,8 @@ def _evaluated(
     flex: Any, blocks: Tensor, block_size: tuple[int, int]
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Some blocks at a time: their indices, each score's key minus its query, and `mask_mod`."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
     # mask_mod is written for scalars. These are its axes: keys, queries, blocks.
     over_keys = torch.vmap(flex.mask_mod, (None, None, None, 0))
     evaluate = torch.vmap(torch.vmap(over_keys, (None, None, 0, None)))
@@ -76,5 +78,6 @@ def _evaluated(
     for start in range(0, len(blocks), step):
         some = blocks[start : start + step]
         queries, keys = _positions(flex, some, block_size)
-        visible = evaluate(some[:, 0], some[:, 1], queries, keys)
+        with TransformGetItemToIndex():  # As in create_mask: mask_mod may index a tensor.
+            visible = evaluate(some[:, 0], some[:, 1], queries, keys)
         yield some, keys[:, None] - queries[:, :, None], visible

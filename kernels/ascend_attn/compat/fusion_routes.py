@@ -76,7 +76,8 @@ def gradients(call: Call, seed: Seed, d_out: Tensor, out: Tensor, lse: Tensor) -
         return _whole_gradients(call, seed, d_out, out, lse)
     bias = call.x.mask if _has_bias(call) else None
     x: list[Any] = [call.x.q, call.x.k, call.x.v, bias, call.x.sinks]
-    sums = Operands(*[t if t is None else t.new_zeros(t.shape, dtype=torch.float32) for t in x])
+    zeros: list[Any] = [t if t is None else t.new_zeros(t.shape, dtype=torch.float32) for t in x]
+    sums = Operands(*zeros)
     per_row = lse[..., None] if call.layout == "BHSD" else lse.mT[..., None]
     saved = [_sequences(call, t, call.lens_q) for t in (d_out, out, per_row)]
     for piece, part, places in zip(

@@ -11,6 +11,7 @@ from ascend_attn.devices import Device, gate
 from ascend_attn.launchers.loop import Call
 from ascend_attn.launchers.scheduled import SCHEDULED, Scheduled, is_chosen
 from ascend_attn.launchers.sequences import Pass
+from ascend_attn.launchers.shares import narrow_table
 from ascend_attn.problems.options import CacheInputs, Inputs, Result
 from ascend_attn.problems.requests import Requests
 from ascend_attn.tiles.paging import Paging
@@ -55,18 +56,14 @@ def plan_prefill(
     call = call._replace(page=widest if table is None else cache.page_size)
     if not is_chosen(device, call):
         return None
-    # The kernel reads a dense copy of the table, in which a wrong 64-bit index is still wrong.
     width, page = (0, None) if table is None else (table.shape[1], cache.page_size)
     plan = Scheduled(device, call, sequences, Paging(cache.pages, capacity, width, page, call.page))
 
     def attend(x: CacheInputs) -> Result:
-        sequences, pages = _as_sequences(requests, x), x.block_table
+        sequences, pages = _as_sequences(requests, x), narrow_table(x.block_table, cache.pages)
         out, lse = problem.empty_outputs(x.q)
         if requests.ragged:  # No task writes the tokens that belong to no request.
             out.zero_(), lse.fill_(-torch.inf)
-        if pages is not None:
-            pages = pages if pages.dtype == torch.int32 else pages.clamp(-1, cache.pages).int()
-            pages = pages.contiguous()
         plan.run(sequences, (out, lse), paging_table=pages)
         return out.view(*requests.rows, -1), lse.mT.contiguous().view(requests.rows).mT
 

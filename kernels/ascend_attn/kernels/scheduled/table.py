@@ -72,19 +72,19 @@ def _entry(table: Table, number: tl.tensor) -> tl.tensor:
 
 
 @helper
-def _has_pages(paging: Paging, task: Task) -> tl.tensor:
-    """Whether every page that the task reads exists."""
-    lanes, end = tl.arange(0, _LANES), tl.cdiv(task.end, paging.PAGE)
+def has_pages(paging: Paging, request: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Whether all the pages exist that hold a request's keys from `start` to before `stop`."""
+    lanes, end = tl.arange(0, _LANES), tl.cdiv(stop, paging.PAGE)
     worst = tl.full([_LANES], 0.0, tl.float32)
-    for index in range(task.origin // paging.PAGE, end, _LANES):
-        where = paging.table_ptr + (task.b * paging.table_b + index) + lanes
+    for index in range(start // paging.PAGE, end, _LANES):
+        where = paging.table_ptr + (request * paging.table_b + index) + lanes
         pages = tl.load(where, lanes < end - index, 0)
         worst = larger(worst, tl.abs(pages - clamp(pages, 0, paging.pages - 1)).to(tl.float32))
     return tl.reduce(worst, 0, larger) == 0
 
 
 @helper
-def _put(entry: tl.tensor, PLACE: tl.constexpr, value: tl.tensor) -> tl.tensor:
+def put(entry: tl.tensor, PLACE: tl.constexpr, value: tl.tensor) -> tl.tensor:
     return ascend.insert_slice(entry, tl.full([1], value, tl.int32), [PLACE], [1], [1])
 
 
@@ -99,10 +99,10 @@ def _write_task(
 ) -> None:
     """In one transfer, since each scalar's store would wait for the one before."""
     entry = tl.full([ENTRY], task.b, tl.int32)
-    entry = _put(_put(_put(entry, 1, task.h), 2, task.row), 3, task.rows_at)
-    entry = _put(_put(_put(entry, 4, task.rows), 5, task.cols_at), 6, task.cols)
-    entry = _put(_put(_put(entry, 7, task.diagonal), 8, task.origin), 9, task.end)
-    entry = _put(_put(_put(_put(entry, 10, task.tiles), 11, source), 12, leading), 13, full)
+    entry = put(put(put(entry, 1, task.h), 2, task.row), 3, task.rows_at)
+    entry = put(put(put(entry, 4, task.rows), 5, task.cols_at), 6, task.cols)
+    entry = put(put(put(entry, 7, task.diagonal), 8, task.origin), 9, task.end)
+    entry = put(put(put(put(entry, 10, task.tiles), 11, source), 12, leading), 13, full)
     tl.store(_entry(table, 1 + number) + tl.arange(0, ENTRY), entry)
 
 
@@ -115,7 +115,7 @@ def list_tasks(walk: Walk, paging: Paging, table: Table) -> None:
         task: Task = pick_task(walk, slot, count)
         leading, full = full_tiles(walk, task)
         if paging.table_ptr is not None:  # Only a tile that is not full can be masked.
-            full = tl.where(_has_pages(paging, task), full, 0)
+            full = tl.where(has_pages(paging, task.b, task.origin, task.end), full, 0)
         tiles = tl.maximum(task.tiles, 1)  # With no keys, it takes a tile that ends at once.
         is_empty = task.tiles == 0
         task = task._replace(
@@ -126,7 +126,7 @@ def list_tasks(walk: Walk, paging: Paging, table: Table) -> None:
         _write_task(table, tasks, task, task.h // walk.group, leading, full)
         is_taken = (task.rows > 0).to(tl.int32)
         tasks, steps = tasks + is_taken, steps + is_taken * tl.cdiv(tiles, table.TILES)
-    counts = _put(_put(tl.zeros([ENTRY], tl.int32), 0, tasks), 1, steps)
+    counts = put(put(tl.zeros([ENTRY], tl.int32), 0, tasks), 1, steps)
     tl.store(_entry(table, 0) + tl.arange(0, ENTRY), counts)
 
 

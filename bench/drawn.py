@@ -14,6 +14,7 @@ from ascend_attn.launchers.flash import DROPOUT, FLASH, SPARSE
 from ascend_attn.launchers.int8 import INT8
 from ascend_attn.launchers.paged import MLA, PAGED, PAGED_INT8
 from ascend_attn.tools.workloads.base import Size, Workload
+from ascend_attn.tools.workloads.latent import TopK
 from ascend_attn.tools.workloads.merge import Merge
 from ascend_attn.tools.workloads.rows import Rows
 from ascend_attn.tools.workloads.serving import Append
@@ -278,6 +279,13 @@ def _cached(op: str) -> Callable[[_Dice], Workload]:
     return draw
 
 
+def _top_k(dice: _Dice) -> Workload:
+    call: Any = _cached(MLA.name)(dice)
+    size = call.size._replace(batch=min(call.size.batch, 3), len_q=min(call.size.len_q, 3))
+    features = call.features + dice.some(int64=0.3)
+    return TopK(call.op, call.dtype, size, call.page, features, dice.sizes.randint(1, 300))
+
+
 def _append(dice: _Dice) -> Workload:
     heads, tokens = dice.kernel.choice((1, 2, 3, 8)), dice.length(1, 300)
     size = Size(dice.sizes.randint(1, 3), heads, heads, tokens, tokens, dice.dim(1, 256))
@@ -325,13 +333,14 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "paged": (8, _cached(PAGED.name)),
     "paged_int8": (5, _cached(PAGED_INT8.name)),
     "mla": (4, _cached(MLA.name)),
+    "top_k": (3, _top_k),
     "append_kv": (3, _append),
     "merge": (3, _merge),
     "rows": (6, _rows),
     "product": (3, _product),
 }
 """Each kind of call: its weight in the draw, and how to draw one."""
-NOT_ON_OLDEST = ("prefill", "paged", "paged_int8", "mla")
+NOT_ON_OLDEST = ("prefill", "paged", "paged_int8", "mla", "top_k")
 """Compiler 1.0.0 is refused for these."""
 
 

@@ -124,11 +124,17 @@ def sliced(*shape):
 @pytest.mark.ascend
 @pytest.mark.parametrize(
     ("kind", "count", "kernels"),
-    [("float", 600, 9), ("int8", 100, 9), ("invariant", 100, 5), ("latent", 100, 9)],
+    [
+        ("float", 600, 9),
+        ("int8", 100, 9),
+        ("invariant", 100, 5),
+        ("latent", 100, 9),
+        ("top_k", 50, 9),
+    ],
 )
 def test_a_serving_loop_compiles_nothing_after_warmup(kind, count, kernels):
     stored = torch.int8 if kind == "int8" else torch.bfloat16
-    caches = torch.empty(2, 8, 128, 1 if kind == "latent" else 2, 64, dtype=stored)
+    caches = torch.empty(2, 8, 128, 1 if kind in ("latent", "top_k") else 2, 64, dtype=stored)
     scales = {"k_scale": torch.ones(8, 128, 2), "v_scale": torch.ones(())} if kind == "int8" else {}
 
     def step(call, tokens, width):
@@ -138,7 +144,9 @@ def test_a_serving_loop_compiles_nothing_after_warmup(kind, count, kernels):
         if len(set(tokens)) == 1 and width % 2:
             q, options = q.unflatten(0, (len(tokens), -1)), {}
         requests = *caches, sliced(len(tokens)), sliced(len(tokens), width)
-        if kind == "latent":
+        if kind == "top_k":
+            options["indices"] = sliced(*q.shape[:-2], 2048)
+        if kind in ("latent", "top_k"):
             call(mla_attention, q, q, *requests, scale=0.1, **options)
         else:
             options |= {"out": torch.empty_like(q), "batch_invariant": kind == "invariant"}
@@ -150,7 +158,7 @@ def test_a_serving_loop_compiles_nothing_after_warmup(kind, count, kernels):
         for tokens, width in steps(count):
             step(lambda function, *args, **options: function(*args, **options), tokens, width)
     assert len(npu.compiled) == warm
-    assert 4 <= len(npu.used) <= warm <= kernels
+    assert (2 if kind == "top_k" else 4) <= len(npu.used) <= warm <= kernels
 
 
 @pytest.mark.ascend

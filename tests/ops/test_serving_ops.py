@@ -24,7 +24,7 @@ SIGNATURES = {
     "batch_invariant=False)",
     "mla_attention": "(q_nope, q_rope, latent_cache, rope_cache, cache_seqlens, block_table=None, "
     "*, scale, cu_seqlens_q=None, causal=True, num_splits=None, window=None, softcap=None, "
-    "sinks=None, p_format=None, return_lse=False)",
+    "sinks=None, p_format=None, return_lse=False, indices=None)",
     "append_kv": "(k, v, k_cache, v_cache, slots, *, k_scale=None, v_scale=None)",
 }
 SCHEMAS = {
@@ -35,7 +35,8 @@ SCHEMAS = {
     "int? num_splits=None, bool batch_invariant=False) -> (Tensor, Tensor)",
     "mla_attention": "(Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, "
     "Tensor cache_seqlens, Tensor? block_table=None, Tensor? cu_seqlens_q=None, "
-    "Tensor? sinks=None, *, float scale, bool causal=True, SymInt? window_left=None, "
+    "Tensor? sinks=None, Tensor? indices=None, "
+    "*, float scale, bool causal=True, SymInt? window_left=None, "
     "SymInt? window_right=None, float? softcap=None, int? num_splits=None, str? p_format=None) "
     "-> (Tensor, Tensor)",
     "append_kv": "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
@@ -88,6 +89,7 @@ def with_out(len_q=1):
         ("paged_attention", lambda: paged(3) | {"num_splits": 2}),
         ("paged_attention", lambda: paged([1, 3], int8=("channel", "token"))),
         ("mla_attention", latent),
+        ("mla_attention", lambda: latent() | {"indices": indices([[[3, -1]], [[30, 0]]])}),
         ("append_kv", appended),
         ("append_kv", lambda: appended(("channel", "token"))),
     ],
@@ -237,6 +239,9 @@ def int8():
         (paged_attention, paged, "alibi_slopes", lambda x: randn(3, 4), ValueError),
         (mla_attention, latent, "scale", lambda x: None, TypeError),
         (mla_attention, latent, "p_format", lambda x: "fp8", ValueError),
+        (mla_attention, latent, "indices", lambda x: randn(2, 1, 3), TypeError),
+        (mla_attention, latent, "indices", lambda x: [[[0]], [[0]]], TypeError),
+        (mla_attention, latent, "indices", lambda x: indices([[0], [0]]), ValueError),
         (mla_attention, latent, "q_rope", lambda x: x[..., :8], ValueError),
         (mla_attention, latent, "latent_cache", lambda x: x.to(torch.int8), TypeError),
         (mla_attention, latent, "latent_cache", lambda x: x.unflatten(2, (2, 16)), ValueError),

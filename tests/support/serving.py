@@ -82,8 +82,9 @@ class Batch:
     def attend(self, **options):
         return ascend_attn.paged_attention(**self.call, **options, return_lse=True)
 
-    def check(self, num_splits=None, causal=True, batch_invariant=None, **options):
+    def check(self, num_splits=None, causal=True, batch_invariant=None, indices=None, **options):
         ours = {"batch_invariant": True} if batch_invariant else {}
+        ours |= {} if indices is None else {"indices": indices}
         out, lse = self.attend(num_splits=num_splits, causal=causal, **ours, **options)
         q, starts = self.call["q"], self.call.get("cu_seqlens_q")
         assert (out.shape[:-1], out.dtype) == (q.shape[:-1], q.dtype)
@@ -99,6 +100,9 @@ class Batch:
             if slopes is not None and slopes.dim() == 2:
                 options["alibi_slopes"] = slopes[b]
             (k, exists), (v, _) = self._request(b, "k"), self._request(b, "v")
+            if indices is not None:
+                picks = indices[b] if starts is None else indices[rows]
+                exists = exists & reference.picked(picks, len(exists))
             same = options | {"causal": causal, "align": "bottom_right", "layout": "BSHD"}
             exact, exact_lse = reference.attention(own_q, k, v, exists, **same)
             if "k_scale" in self.call:

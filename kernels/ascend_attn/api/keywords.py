@@ -77,3 +77,4 @@ class PagedKeywords(_Requests, total=False):
 
 class MlaKeywords(_Requests, total=False):
     p_format: PFormat | None
+    indices: Tensor | None

@@ -202,6 +202,7 @@ def mla_attention(
     sinks: Tensor | None = None,
     p_format: PFormat | None = None,
     return_lse: bool = False,
+    indices: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Multi-head latent attention: all heads share one latent, which is both key and value.
 
@@ -214,6 +215,8 @@ def mla_attention(
         rope_cache: The same, with R channels.
         scale: Required, since it follows from the head size before absorption.
         p_format: Rounds P to this 8-bit format for the second dot; the row sum is not rounded.
+        indices: [B, Sq, k] or [tokens, k]; the distinct positions in its request that each query
+            sees. One that is negative, or that the length, `causal` or `window` hides, is left out.
 
     Returns:
         The output, shaped like `q_nope`, or (output, lse).
@@ -227,6 +230,7 @@ def mla_attention(
         "block_table": block_table,
         "cu_seqlens_q": cu_seqlens_q,
         "sinks": sinks,
+        "indices": indices,
     }
     check_tensors(5, **tensors)
     if scale is None:

@@ -87,6 +87,8 @@ def _other_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
             for name, x in given.items()
             if name in ("q", "q_nope", "q_rope")
         }
+        if (picks := given.get("indices")) is not None:
+            queries["indices"] = picks.new_zeros((batch, tokens, picks.shape[-1]))
         yield call | queries | {"cu_seqlens_q": None}
         starts = torch.arange(batch + 1, dtype=torch.int32, device=lengths.device) * tokens
         flat = {name: x.flatten(0, 1) for name, x in queries.items()}

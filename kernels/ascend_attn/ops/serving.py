@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_attn.launchers import append
+from ascend_attn.launchers.latent import plan_mla
 from ascend_attn.launchers.paged import plan_paged
 from ascend_attn.ops.attention import define_attention
 from ascend_attn.ops.registry import define, refuse_gradients
@@ -90,10 +91,10 @@ paged_attention_into = define_attention(
 mla_attention = define_attention(
     "mla_attention",
     f"Tensor q_nope, Tensor q_rope, Tensor latent_cache, Tensor rope_cache, {_REQUESTS}, "
-    "Tensor? sinks=None",
+    "Tensor? sinks=None, Tensor? indices=None",
     ("float scale", *_OPTIONS, "p_format"),
     check_mla,
-    plan_paged,
+    plan_mla,
     record=lambda q_nope, latent_cache, **rest: CacheInputs(q_nope, latent_cache, **rest),
     defaults=Options(causal=True),
 )

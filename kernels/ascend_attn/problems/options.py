@@ -76,3 +76,4 @@ class CacheInputs(NamedTuple):
     q_rope: Tensor | None = None
     rope_cache: Tensor | None = None
     out: Tensor | None = None
+    indices: Tensor | None = None

@@ -142,4 +142,9 @@ def check_mla(x: CacheInputs, options: Options) -> Requests:
     requests = _check_requests("q_nope", x, cache._replace(dim_v=cache.dim), options)
     axes = "[*q_nope.shape[:-1], rope_cache.shape[-1]]"
     check_shape("q_rope", q_rope, axes, *q_nope.shape[:-1], cache.dim_v)
+    if x.indices is not None:
+        check_like("indices", x.indices, q_nope.device, *INDEX_DTYPES)
+        check_shape("indices", x.indices, "[*q_nope.shape[:-2], k]", *q_nope.shape[:-2], None)
+        if exceeds(x.indices.shape[-1], MOST_TOKENS):
+            raise ValueError(f"indices has shape {tuple(x.indices.shape)}; accepted: k up to 2^27")
     return requests

@@ -73,6 +73,13 @@ def attention(
     return (out.transpose(1, 2) if layout == "BSHD" else out), lse[..., 0]
 
 
+def picked(indices: Tensor, length: int) -> Tensor:
+    """The mask [..., length] of the positions that `indices` [..., k] names."""
+    places = indices.cpu().long().clamp(-1, length) + 1
+    mask = torch.zeros(*indices.shape[:-1], length + 2, dtype=torch.bool)
+    return mask.scatter_(-1, places, True)[..., 1:-1].to(indices.device)
+
+
 def token_ranges(cu_seqlens: Tensor, seqused: Tensor | None = None) -> list[slice]:
     """The tokens of each packed sequence."""
     pairs = list(itertools.pairwise(cu_seqlens.tolist()))

@@ -103,6 +103,10 @@ class Cached(Workload):
             call |= options.get(feature, {})
         return call
 
+    def seen(self, call: dict[str, Any], b: int) -> Tensor | None:
+        """The mask of request `b`, if the call has one."""
+        return None
+
     def _bound(self, call: dict[str, Any]) -> Callable[[], Tensor]:
         if self.op != MLA.name:
             return functools.partial(ascend_attn.paged_attention, **call)
@@ -131,7 +135,7 @@ class Cached(Workload):
 
         errors = []
         for b in range(self.size.batch)[-_CHECKED_REQUESTS:]:
-            tensors = q[b : b + 1], keys("k", b), keys("v", b)
+            tensors = q[b : b + 1], keys("k", b), keys("v", b), self.seen(call, b)
             exact, _ = reference.attention(*tensors, **options)
             if self.op == PAGED_INT8.name:
                 errors.append(

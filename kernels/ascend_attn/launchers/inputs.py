@@ -30,7 +30,7 @@ def shapes_of(x: Inputs) -> Inputs:
 
 
 def pad_tokens(x: Tensor, layout: str, before: int, after: int) -> Tensor:
-    return F.pad(x, (0, 0) * (3 - layout.index("S")) + (before, after))
+    return F.pad(x, (0, 0) * (1 if layout == "BHSD" else 2) + (before, after))
 
 
 def as_bf16(v: Tensor) -> Tensor:

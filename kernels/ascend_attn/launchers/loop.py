@@ -19,6 +19,8 @@ from ascend_attn.tiles.softmax import Exponent
 Kernel = Literal["flash", "int8", "backward_q", "backward_kv"]
 FEWEST_UNSHIFTED_KEYS = {"flash": 1024, "int8": 2048}
 """With fewer keys, the launches of a redo cost more than the maximum does."""
+FEWEST_PREFILL_TOKENS = 32
+MOST_PORTABLE_TASKS = 128
 _L0C_BYTES = 128 * 1024
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -149,6 +151,30 @@ def _exponent(lowering: Lowering, call: Call, narrows: bool) -> Exponent:
     return Exponent(scales, shift, _NARROW.get(dtype) if narrows and to_dot else None)
 
 
+def _gains(call: Call) -> bool:
+    """Whether there is enough work to pay for the table of tasks and for filling the pipeline.
+
+    The bits of a dense or packed call must not depend on the batch or the core count, so this looks
+    at one sequence. The limits are where the timeline has the two families level.
+    """
+    problem = call.problem
+    if call.page:
+        return problem.len_q >= FEWEST_PREFILL_TOKENS * problem.keys.batch
+    if problem.packed:
+        return call.lengths.typical >= 256
+    tasks = problem.heads * -(-problem.len_q // 128)
+    return problem.keys.length >= 2048 or tasks >= (
+        80 if problem.right is None else MOST_PORTABLE_TASKS
+    )
+
+
+def _keeps_unit_flag(call: Call, config: Config) -> bool:
+    """It needs whole fractals. If all products fit L0C side by side, an event is set twice."""
+    keys, totals = call.problem.keys, 0 if call.unshifted else 16
+    is_large = config.block_m * (config.block_n + totals + keys.dim_v) * 4 > _L0C_BYTES
+    return is_large and config.block_n >= 128 and keys.dim % 16 == keys.dim_v % 16 == 0
+
+
 def _is_scheduled(lowering: Lowering, call: Call) -> bool:
     problem = call.problem
     takes = call.kernel == "flash" and problem.keys.dtype in _NARROW and problem.keys.widest <= 256
@@ -156,20 +182,14 @@ def _is_scheduled(lowering: Lowering, call: Call) -> bool:
         return False
     if call.page and problem.len_q <= 16 * problem.keys.batch:
         return False  # Decode needs the heads of a group to share one read of K and V.
-    return call.setting == "scheduled" or call.lengths.typical >= 2048
+    return call.setting == "scheduled" or _gains(call)
 
 
 def _scheduled_loop(call: Call, config: Config, mask: str | None) -> Loop:
-    problem, keys = call.problem, call.problem.keys
+    problem = call.problem
     config = Config(config.block_m, math.gcd(config.block_n, call.page), options=config.options)
-    options, rows, tile = dict(config.options), config.block_m, config.block_n
-    # With the unit flag, the compiler sets an event twice if all products fit L0C side by side.
-    if (
-        rows * (tile + 16 + keys.dim_v) * 4 <= _L0C_BYTES
-        or tile < 128
-        or keys.dim % 16
-        or keys.dim_v % 16
-    ):
+    options, tile = dict(config.options), config.block_n
+    if not _keeps_unit_flag(call, config):
         options.pop("unit_flag", None)
     # Blocks that a mask keeps are not neighbours, so a bias cannot be loaded for whole rows.
     by_place = problem.mask_blocks is not None and (call.alibi or mask in ("columns", "dense"))

@@ -12,6 +12,7 @@ from ascend_attn.launchers.loop import Call
 from ascend_attn.launchers.scheduled import SCHEDULED, Scheduled, is_chosen
 from ascend_attn.launchers.sequences import Pass
 from ascend_attn.launchers.shares import narrow_table
+from ascend_attn.problems.checks import MOST_TOKENS
 from ascend_attn.problems.options import CacheInputs, Inputs, Result
 from ascend_attn.problems.requests import Requests
 from ascend_attn.tiles.paging import Paging
@@ -52,7 +53,8 @@ def plan_prefill(
         options=options._replace(align="bottom_right"),
     )
     sequences = _as_sequences(requests, x)
-    call = Call.of("flash", problem, sequences, Pass(0, capacity, capacity), gate.setting())
+    # One config serves every width of table, so that no later step compiles a kernel.
+    call = Call.of("flash", problem, sequences, Pass(0, capacity, MOST_TOKENS), gate.setting())
     call = call._replace(page=widest if table is None else cache.page_size)
     if not is_chosen(device, call):
         return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ascend_attn.config.shapes import DTYPES, Config, ShapeClass
 from ascend_attn.config.store import OPS_WITH_FLAGS
-from ascend_attn.tools.workloads.base import Floor
+from ascend_attn.tools.workloads.base import Floor, family
 
 _L0C_BYTES = 128 * 1024
 _UB_BYTES = 192 * 1024
@@ -33,6 +33,8 @@ def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[C
     tunable = shape.tunable
     tiles = list(itertools.product(tunable.block_m, tunable.block_n))
     tiles = [(m, n) for m, n in tiles if m >= floor.block_m and n >= floor.block_n]
+    if family(shape.op) == "scheduled":  # It has few tiles, and all of them overlap their work.
+        return [[Config(m, n) for m, n in tiles]]
     if has_dot:
         # The scores must fit L0C and a row of biases the cube's 1 KB table. The accumulator lives
         # in the unified buffer, where more than half of L0C's size leaves no room for the rest.
@@ -56,8 +58,11 @@ def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[C
 def ascend_options(op: str, config: Config, has_dot: bool, modelled: bool) -> list[Config]:
     """`config` with other options. The model sees only some of them.
 
-    `unit_flag` is not among them: it has hung a 910B, and may do so only at some lengths.
+    `unit_flag` has hung a 910B, and may do so only at some lengths. So it is tried only for the
+    hand-scheduled kernels, which are written for it, and which `check` has to pass.
     """
+    if family(op) == "scheduled":
+        return [replace(config, options=(("unit_flag", True),))]
     if modelled:
         choices = _ASCEND_OPTIONS[:3] if has_dot else ()
     else:

@@ -2,13 +2,15 @@
 
 import argparse
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
 import ascend_attn
+from ascend_attn import devices
 from ascend_attn.api.arguments import PV
 from ascend_attn.config.shapes import DTYPES
+from ascend_attn.devices import gate
 from ascend_attn.problems.checks import LARGEST_INT8_DIM
 from ascend_attn.tools import activations, reference
 from ascend_attn.tools.activations import Layer
@@ -72,14 +74,36 @@ def _load(source: str, arguments: argparse.Namespace) -> list[Layer]:
     return [layers[int(place)] for place in places]
 
 
-def _row(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[str]:
+def _flash(call: dict[str, Any], family: gate.Setting) -> Any:
+    with gate.using(family):
+        return ascend_attn.flash_attention(**call)
+
+
+def _families(device: torch.device, dtype: torch.dtype) -> list[gate.Setting]:
+    """The kernels that may run here. The demo's tensors are too small to choose the second."""
+    chosen, setting = devices.of(device), gate.setting()
+    if setting == "portable" or not chosen.lowering.schedules or dtype == torch.float32:
+        return ["portable"]
+    return (
+        ["portable", "scheduled"]
+        if setting == "scheduled" or chosen.allows_scheduled()
+        else ["portable"]
+    )
+
+
+def _row(
+    layer: Layer, device: torch.device, dtype: torch.dtype, families: list[gate.Setting]
+) -> list[str]:
     progress(f"running {layer.name}")
     call = layer.arguments(device, dtype)
     if not all(call[name].isfinite().all() for name in "qkv"):
         raise UsageError(f"{layer.name} has values that are not finite in {dtype}")
     try:
-        outputs = [ascend_attn.flash_attention(**call)]
-        if max(layer.q.shape[-1], layer.v.shape[-1]) <= LARGEST_INT8_DIM:
+        outputs = [_flash(call, "portable")]
+        if (
+            max(layer.q.shape[-1], layer.v.shape[-1]) <= LARGEST_INT8_DIM
+        ):  # Wider heads are portable.
+            outputs += [_flash(call, family) for family in families[1:]]
             outputs += [ascend_attn.int8_attention(**call, pv=pv) for pv in get_args(PV)]
     except (TypeError, ValueError) as error:
         raise UsageError(f"{layer.name}: {error}") from None
@@ -87,7 +111,7 @@ def _row(layer: Layer, device: torch.device, dtype: torch.dtype) -> list[str]:
     outputs.insert(0, reference.attention(**call, dtype=dtype)[0])
     shape = "x".join(map(str, layer.q.shape)) + " causal" * layer.causal
     errors = [f"{reference.relative_error(x, exact):.2%}" for x in outputs]
-    return [layer.name, shape, *errors, *["head too wide"] * (4 - len(errors))]
+    return [layer.name, shape, *errors, *["head too wide"] * (3 + len(families) - len(errors))]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -106,10 +130,14 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.both or emulation:
         layers = [layer._replace(causal=causal) for layer in layers for causal in (True, False)]
     with running(emulation) as device:
-        rows = [_row(layer, device, DTYPES[arguments.dtype]) for layer in layers]
+        families = _families(device, dtype := DTYPES[arguments.dtype])
+        rows = [_row(layer, device, dtype, families) for layer in layers]
     where = "the CPU, in the Triton interpreter" if device.type == "cpu" else device_name(device)
     print(
         f"{source} in {arguments.dtype} on {emulation or where}. Relative error against float64:\n"
     )
-    print(table(["tensors", "Q", "plain PyTorch", "flash", "int8", 'int8, pv="float"'], rows))
+    kernels = ["flash", "hand-scheduled"][: len(families)] + [
+        f'int8, pv="{x}"' for x in get_args(PV)
+    ]
+    print(table(["tensors", "Q", "plain PyTorch", *kernels], rows))
     return 0

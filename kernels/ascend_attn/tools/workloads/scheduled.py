@@ -71,7 +71,7 @@ class Packed(Batched):
 class Prefill(Cached):
     @property
     def shape(self) -> ShapeClass:
-        return _shape(self.dtype, self.size, self.features)
+        return _shape(self.dtype, self.size, self.features)._replace(length="long")
 
 
 class ScheduledSuite(Suite):

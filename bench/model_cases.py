@@ -1,0 +1,101 @@
+"""The calls that bench/model.py times, all in bf16, and what others measured for the same work."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+import ascend_attn
+
+Call = Callable[[], object]
+LONG_SEQUENCES = (2931, 187, 1210, 640, 3977, 95, 1533, 412, 2260, 803, 318, 2018)
+
+
+class Case(NamedTuple):
+    name: str
+    call: Call
+    flops: float
+    """Of the scores that count, at the cube's 16-bit rate. An int8 operation counts as half."""
+    size: float
+    """The bytes that must pass HBM."""
+    published: str = ""
+    """Milliseconds that others measured. docs/figures.md has the sources."""
+
+
+def empty(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def seeded() -> torch.Generator:
+    return torch.Generator().manual_seed(0)
+
+
+def dense(
+    name: str,
+    sizes: tuple[int, int, int, int, int],
+    share: float = 1,
+    published: str = "",
+    function: Callable[..., Any] = ascend_attn.flash_attention,
+    **options: Any,
+) -> Case:
+    """`sizes` is B, H, Sq, Sk and D. The cube has `share` of the work of plain attention."""
+    batch, heads, len_q, len_k, dim = sizes
+    q, k, v = (empty(batch, heads, length, dim) for length in (len_q, len_k, len_k))
+    size = 2 * (q.nbytes + k.nbytes) + getattr(options.get("attn_mask"), "nbytes", 0)
+    call = functools.partial(function, q, k, v, **options)
+    return Case(name, call, 4 * q.numel() * len_k * share, size, published)
+
+
+def packed(name: str, lengths: list[int], heads: tuple[int, int], dim: int, causal: bool) -> Case:
+    q, k, v = (empty(sum(lengths), n, dim) for n in (*heads, heads[1]))
+    starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    longest = {"max_seqlen_q": max(lengths), "max_seqlen_k": max(lengths)}
+    attend: Any = ascend_attn.flash_attention_varlen
+    call = functools.partial(attend, q, k, v, starts, starts, causal=causal, **longest)
+    flops = 4 * heads[0] * dim * sum(n * n for n in lengths) / (1 + causal)
+    return Case(name, call, flops, 2 * (q.nbytes + k.nbytes))
+
+
+def forward() -> Iterator[Case]:
+    """B2 H16 S8192 D128, unless a row says otherwise."""
+    long, half = (2, 16, 8192, 8192, 128), (2, 16, 4096, 4096, 128)
+    int8 = ascend_attn.int8_attention
+    yield dense("exact", long, published="7.6, the vendor's; 7.5 to 8.75, hand-written")
+    yield dense("exact, S8191", (2, 16, 8191, 8191, 128))
+    yield dense("causal", long, 0.5, causal=True)
+    yield dense('precision="fast"', long, precision="fast")
+    yield dense("int8", long, 0.75, function=int8)
+    yield dense('int8, pv="int8"', long, 0.5, function=int8, pv="int8")
+    yield dense("S4096, bf16 bias", half, attn_mask=empty(1, 16, 4096, 4096))
+    yield dense("S4096, bool mask", half, attn_mask=torch.empty(2, 1, 4096, 4096, dtype=torch.bool))
+    yield dense("S4096 D64", (2, 16, 4096, 4096, 64))
+    yield dense(
+        "B128 H8 S1024, causal", (128, 8, 1024, 1024, 128), 0.5, "2.97, the vendor's", causal=True
+    )
+    yield dense("B1 H10 S1024", (1, 10, 1024, 1024, 128))
+    yield dense("S4096, 77 keys", (2, 16, 4096, 77, 128))
+    yield packed(
+        "varlen, causal, 32/8 heads, 12 of 95 to 3,977", [*LONG_SEQUENCES], (32, 8), 128, True
+    )
+    short = torch.randint(37, 257, (96,), generator=seeded()).tolist()
+    yield packed("varlen, D64, 96 of 37 to 256", short, (16, 16), 64, False)
+
+    q, k, v = empty(1, 2048, 32, 128), empty(64, 128, 8, 128), empty(64, 128, 8, 128)
+    pages = torch.tensor([8192]), torch.randperm(64, generator=seeded())[None].int()
+    call = functools.partial(ascend_attn.paged_attention, q, k, v, *pages)
+    flops, size = 4 * q.numel() * (8192 - 1024), 2 * (q.nbytes + k.nbytes)
+    yield Case("paged prefill, 32/8 heads, 2,048 over 8,192", call, flops, size)
+
+
+def sparse() -> Iterator[Case]:
+    """B1 H16 S32768 D128, with random blocks of 128x128."""
+    sizes, draws = (1, 16, 32768, 32768, 128), torch.rand(1, 16, 256, 256, generator=seeded())
+    yield dense("dense", sizes)
+    for share in (0.5, 0.1):
+        blocks = ascend_attn.BlockMask.from_blocks(draws < share)
+        yield dense(f"keeping {share:.0%}", sizes, share, block_mask=blocks)
+
+
+GROUPS: dict[str, Callable[[], Iterator[Case]]] = {x.__name__: x for x in (forward, sparse)}

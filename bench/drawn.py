@@ -31,6 +31,7 @@ class _Dice:
     def __init__(self, seed: int) -> None:
         self.kernel = random.Random(f"kernel {seed // RUN}")
         self.sizes = random.Random(f"sizes {seed}")
+        self.has_small_tiles = False
 
     def dtype(self) -> str:
         return self.kernel.choices(("bf16", "fp16", "fp32"), (5, 3, 1))[0]
@@ -86,6 +87,8 @@ class _Dice:
         group = self.kernel.choice((1, 1, 2, 3))
         kinds = ("small", "medium", "tasks", "tiles", "both")
         kind = self.kernel.choices(kinds, (2, 2, 3, 4, 0 if backward or dim > 128 else 1))[0]
+        if backward and kind == "tiles" and (self.has_small_tiles or dim > 128):
+            kind = "medium"  # That is already many tiles, and more would take minutes.
         heads, queries, keys = {
             "small": ((1, 3), (least, 200), (least, 127)),
             "medium": ((1, 3), (least, 400), (256, 520)),
@@ -359,6 +362,7 @@ def draw(seed: int) -> Drawn:
     (op,) = dice.kernel.choices([*OPS], [weight for weight, _ in OPS.values()])
     weights = 9, 8, 0 if op in NOT_ON_OLDEST else 3
     (compiler,) = dice.kernel.choices(("1.2.0", "1.1.0", "1.0.0"), weights)
+    dice.has_small_tiles = compiler == "1.0.0"
     target = dice.kernel.choice(("Ascend910B3", "Ascend910B1"))
     settings: tuple[gate.Setting, ...] = ("scheduled", "auto", "portable")
     (kernels,) = dice.kernel.choices(settings, (5, 2, 3))

@@ -9,6 +9,7 @@
 - "lse", "prequantized", and "used", with which some packed tokens take no part.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -131,8 +132,19 @@ class Forward(_Variant):
 
 @dataclass(frozen=True)
 class Backward(_Variant, Training):
-    def _expected(self, tensors: list[Tensor], options: dict[str, Any], *rest: Any) -> list[Tensor]:
-        return super()._expected(self._tamed(tensors, options), options, *rest)
+    def _expected(
+        self, tensors: list[Tensor], options: dict[str, Any], d_out: Tensor, dtype: torch.dtype
+    ) -> list[Tensor]:
+        expected = functools.partial(super()._expected, self._tamed(tensors, options))
+        results, mask = expected(options, d_out, dtype), options.get("attn_mask", d_out)
+        if "mask_gradient" in self.features and mask.shape[2:] == (1, 1) and dtype != torch.float64:
+            # The error of so few sums can be tiny by chance, and it sets the tolerance. So each
+            # gets twice its typical error, which follows from the errors of the rows in it.
+            by_row = options | {"attn_mask": mask.expand(*self.size[:2], self.size.len_q, 1)}
+            plain, exact = (expected(by_row, d_out, x)[-1] for x in (dtype, torch.float64))
+            typical = (plain - exact).square().sum_to_size(mask.shape).sqrt()
+            results[-1] = (exact.sum_to_size(mask.shape) + 2 * typical).to(plain.dtype)
+        return results
 
 
 @dataclass(frozen=True)

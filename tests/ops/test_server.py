@@ -125,7 +125,7 @@ def sliced(*shape):
 @pytest.mark.parametrize(
     ("kind", "count", "kernels"),
     [
-        ("float", 600, 9),
+        ("float", 600, 12),
         ("int8", 100, 9),
         ("invariant", 100, 5),
         ("latent", 100, 9),

@@ -11,7 +11,7 @@ from ascend_attn.tools.toolchain.standin import StandInNpu
 
 pytestmark = pytest.mark.ascend
 SIZES = [(n, n) for n in (1, 17, 100, 200, 300, 1024, 1500, 2048, 4100)]
-SIZES += [(1, 200), (5, 2051), (300, 40), (130, 1100)]
+SIZES += [(1, 200), (5, 2051), (300, 40), (130, 1100), (600, 600)]
 
 
 class Counting(StandInNpu):
@@ -45,8 +45,11 @@ CALLS = [(flash_attention, name) for name in OPTIONS]
 CALLS += [(int8_attention, name) for name in ("blocks", "cut_mask")]
 
 
+@pytest.mark.parametrize("setting", ["auto", "scheduled"])
 @pytest.mark.parametrize(("function", "name"), CALLS)
-def test_no_length_compiles_after_warmup(function, name):
+def test_no_length_compiles_after_warmup(function, name, setting, monkeypatch):
+    monkeypatch.setenv("ASCEND_ATTN_KERNELS", setting)
+
     def tensors(len_q, len_k):
         return [torch.empty(1, 16, n, 128, dtype=torch.bfloat16) for n in (len_q, len_k, len_k)]
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 import triton
 
-from ascend_attn import devices, flash_attention
+from ascend_attn import devices, flash_attention, warmup
 from ascend_attn.devices import CompileError, ascend, gate
 from ascend_attn.launchers.plan import planned
 from ascend_attn.tools import cli, isolation, workloads
@@ -88,6 +88,40 @@ def test_only_the_stand_ins_need_no_record():
     assert standin.StandInNpu(PARTS["Ascend910B3"]).allows_scheduled()
     assert not devices.of(torch.device("cpu")).allows_scheduled()
     assert not is_on()
+
+
+@ascend_only
+@pytest.mark.parametrize(
+    ("passed", "setting", "scheduled", "warns"),
+    [
+        (False, "auto", False, True),
+        (True, "auto", True, False),
+        (True, "portable", False, False),
+        (False, "scheduled", True, False),
+    ],
+)
+def test_which_kernels_a_real_call_takes(passed, setting, scheduled, warns, monkeypatch):
+    monkeypatch.setenv(gate.VARIABLE, setting)
+    npu = HostNpu()
+    npu.stack().save(passed)
+    short, long = (torch.empty(3, 1, 20, n, 128, dtype=torch.bfloat16) for n in (64, 8192))
+    with npu.active(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warmup(flash_attention, *short)
+        assert not caught and (npu.scheduled_loads > 0) == scheduled
+        npu.launches.clear()
+        for causal in (False, True):
+            flash_attention(*long, causal=causal)
+    assert [w.category for w in caught] == [gate.UncheckedStackWarning] * warns
+    assert any(x.source.options.get(*OWN_SYNC) for x in npu.launches) == scheduled
+
+
+@ascend_only
+def test_the_doctor_never_launches_one(monkeypatch):
+    monkeypatch.setenv(gate.VARIABLE, "scheduled")
+    with HostNpu().active() as npu:
+        list(doctor._kernels())
+    assert npu.launches and npu.scheduled_loads == 0
 
 
 @ascend_only

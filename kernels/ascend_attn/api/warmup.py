@@ -13,6 +13,7 @@ from ascend_attn.api.arguments import refuse
 from ascend_attn.api.flash import flash_attention
 from ascend_attn.api.int8 import int8_attention
 from ascend_attn.api.serving import mla_attention, paged_attention
+from ascend_attn.devices import Device, gate
 from ascend_attn.launchers.decode import FEWEST_KEYS, MOST_QUERIES
 from ascend_attn.launchers.flash import FLASH
 from ascend_attn.launchers.loop import (
@@ -57,7 +58,7 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     axis, mask = own_layout(given.get("layout", "BHSD")).index("S"), given.get("attn_mask")
     # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
     edges = {FLASH.block_n[-1], 255, *FEWEST_UNSHIFTED_KEYS.values()}
-    lengths = sorted({max(least, 2) for _, least in FLASH.lengths} | edges)
+    lengths = sorted({max(least, 2) for _, least in FLASH.lengths + SCHEDULED.lengths} | edges)
     sizes = [(MOST_QUERIES + 1, len_k) for len_k in lengths]
     sizes += [(len_q, FEWEST_KEYS) for len_q in (1, 2, MOST_QUERIES)]  # On the paged kernel.
     if devices.of(given["q"].device).lowering.schedules:  # Many queries gain from that, too.
@@ -65,7 +66,7 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         sizes += [(len_q, len_k) for len_k in (2, 255, *(n for _, n in SCHEDULED.lengths[1:]))]
     if mask_form(mask) in ("dense", "query"):
         # With one query it is a key mask, and with one key a query mask.
-        sizes += [(2, 1), *((1, len_k) for len_k in (1, *lengths))]
+        sizes += [(2, 1), (MOST_QUERIES + 1, 1), *((1, len_k) for len_k in (1, *lengths))]
     for len_q, len_k in sizes:
         call = given | {name: _resized(given[name], axis, len_k) for name in "kv"}
         # Keys that no query sees would be left out.
@@ -119,6 +120,13 @@ def _merge_splits(out: Tensor, gains: bool) -> None:
     merge(zeros, zeros, zeros if gains else None, 1, row, zeros.clone())
 
 
+def _families(device: Device) -> list[gate.Setting]:
+    """Those that later calls may take. Which is the faster also depends on the batch and heads."""
+    setting = gate.setting()
+    may = device.allows_scheduled(gains=False) if setting == "auto" else setting == "scheduled"
+    return ["portable", "scheduled"] if may and device.lowering.schedules else ["portable"]
+
+
 def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     """Compile the kernels of `function(*args, **options)`, ahead of serving or graph capture.
 
@@ -132,13 +140,14 @@ def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     tensors = [x for x in (*args, *options.values()) if isinstance(x, Tensor)]
     if not tensors:
         raise TypeError("warmup needs the tensors of an example call after the function")
-    result = function(*args, **options)
+    result, device = function(*args, **options), devices.of(tensors[0].device)
     if any(function is known for known in _OTHER_CALLS):  # A callable need not be hashable.
         given = inspect.signature(function).bind(*args, **options).arguments
-        with torch.no_grad():
-            for call in _OTHER_CALLS[function](given):
-                function(**call)
+        for family in _families(device):
+            with torch.no_grad(), gate.using(family):
+                for call in _OTHER_CALLS[function](given):
+                    function(**call)
         if function is not int8_attention:
             mask, out = given.get("attn_mask"), result[0] if isinstance(result, tuple) else result
             _merge_splits(out, gains=mask is not None and mask.is_floating_point())
-    devices.of(tensors[0].device).synchronize()
+    device.synchronize()

@@ -1,6 +1,6 @@
 """Ascend NPUs, through torch_npu and the Triton-Ascend driver."""
 
-import contextlib
+import functools
 import importlib.metadata
 import itertools
 import warnings
@@ -114,7 +114,7 @@ class AscendDevice(Device):
         if caveat := chips.caveat(name):
             warnings.warn(caveat, chips.UncheckedPartWarning, stacklevel=2)
         self._takes_constexprs = _TAKES_CONSTEXPRS.get(without_suffix(_triton_ascend()))
-        self._has_passed: bool | None = None
+        self._has_warned = False
         super().__init__(
             ascend_target(name, cores["num_aicore"], cores["num_vectorcore"], compiler)
         )
@@ -123,21 +123,26 @@ class AscendDevice(Device):
         cann, compiler = self.npu.utils.get_cann_version("CANN"), compiler_build(compiler_in_use())
         return gate.Stack(self.target.name, cann, compiler, _triton_ascend(), __version__)
 
-    def allows_scheduled(self) -> bool:
+    @functools.cached_property
+    def _has_passed(self) -> bool:
         """The record is read once, so that a process never changes its kernels as it runs."""
-        if self._has_passed is None:
-            self._has_passed = False
-            with contextlib.suppress(Exception):  # `check` reports why the stack cannot be told.
-                self._has_passed = (stack := self.stack()) is not None and stack.has_passed()
-            if not self._has_passed:
-                warnings.warn(
-                    "this call takes the portable kernels, because the faster, hand-scheduled ones "
-                    f"have not passed on this {self.target.name} with this software; run "
-                    "`ascend-attn check` once to turn them on, or set "
-                    f"{gate.VARIABLE}=portable to do without them",
-                    gate.UncheckedStackWarning,
-                    stacklevel=2,
-                )
+        try:
+            stack = self.stack()
+        except Exception:  # `check` reports why the releases cannot be read.
+            return False
+        return stack is not None and stack.has_passed()
+
+    def allows_scheduled(self, gains: bool = True) -> bool:
+        if gains and not self._has_passed and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "this call takes the portable kernels, because the faster, hand-scheduled ones "
+                f"have not passed on this {self.target.name} with this software; run "
+                f"`ascend-attn check` once to turn them on, or set {gate.VARIABLE}=portable to do "
+                "without them",
+                gate.UncheckedStackWarning,
+                stacklevel=2,
+            )
         return self._has_passed
 
     def storage_format(self, tensor: torch.Tensor) -> int:

@@ -86,10 +86,10 @@ class Device(ABC):
         """What a pass of `ascend-attn check` is recorded for. Only a real NPU has one."""
         return None
 
-    def allows_scheduled(self) -> bool:
+    def allows_scheduled(self, gains: bool = True) -> bool:
         """Whether the setting "auto" may choose a hand-scheduled kernel.
 
-        Ask only for a call that would gain, because an NPU that has not passed warns.
+        An NPU that has not passed warns of the first call that `gains` from one.
         """
         return False
 

@@ -133,7 +133,7 @@ class StandInNpu(AscendDevice):
     def stack(self) -> None:
         return None
 
-    def allows_scheduled(self) -> bool:
+    def allows_scheduled(self, gains: bool = True) -> bool:
         return True
 
     def storage_format(self, tensor: torch.Tensor) -> int:

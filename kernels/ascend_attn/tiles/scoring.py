@@ -11,9 +11,11 @@ from ascend_attn.tiles.memory import load_ahead
 from ascend_attn.tiles.nvidia import load_direct
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.softmax import Exponent
+from ascend_attn.tiles.vendor import FOR_ASCEND
 from ascend_attn.tiles.walk import Task, Tile, Walk
 
 _HUGE = tl.constexpr(1e38)
+_HUGE_HALF = tl.constexpr(65504.0)
 
 
 class Shaping(NamedTuple):
@@ -89,9 +91,12 @@ def add_alibi(scores: tl.tensor, slope: tl.tensor, ahead: tl.tensor) -> tl.tenso
 @helper
 def as_bias(values: tl.tensor) -> tl.tensor:
     """A mask's values in fp32. Of a bool, 1 becomes 0 and 0 overflows to -inf, with no select."""
-    bias = values.to(tl.float32)
-    if values.dtype == tl.int8:
-        bias = (bias * _HUGE - _HUGE) * _HUGE
+    if values.dtype != tl.int8:
+        bias = values.to(tl.float32)
+    elif FOR_ASCEND:  # Its conversion passes through fp16, where arithmetic takes half the time.
+        bias = ((values.to(tl.float16) - 1.0) * _HUGE_HALF * _HUGE_HALF).to(tl.float32)
+    else:
+        bias = (values.to(tl.float32) * _HUGE - _HUGE) * _HUGE
     return bias
 
 

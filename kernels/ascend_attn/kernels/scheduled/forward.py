@@ -113,13 +113,14 @@ def _add_sums(
 ) -> tuple[Softmax, tl.tensor]:
     M: tl.constexpr = acc.shape[0]
     wait_for_cube(_SUMS)
+    if scoring.exponent.SHIFT != "none":
+        # One column alone would be loaded by scalars, so this takes a block of 32 bytes.
+        total = row_maximum(tl.load(part(to_read(sums.totals, number), sums.totals, M, 8)))
     own = tl.load(to_read(stats, number) + tl.arange(0, M))
     values = tl.load(part(to_read(sums.values, number), sums.values, M, acc.shape[1]))
     if scoring.exponent.SHIFT == "none":  # Then `softmax_finish` expects the sum times `dot.SIGN`.
         acc, state = acc - values, state._replace(total=state.total + own)
     else:
-        # One column alone would be loaded by scalars, so this takes a block of 32 bytes.
-        total = row_maximum(tl.load(part(to_read(sums.totals, number), sums.totals, M, 8)))
         top = larger(state.top, own)
         gain = scoring.shaping.scale if scoring.exponent.SCALES else 1.0
         old, new = tl.exp((state.top - top) * gain), tl.exp((own - top) * gain)

@@ -85,10 +85,10 @@ def _columns(
     tile: Tile = keys.tile
     inside = col % walk.BLOCK_N
     tile = tile._replace(col=tile.col + inside, valid=clamp(tile.valid - inside, 0, work.COLS))
+    where = part(source + col + keys.shift, work.scores, walk.BLOCK_M, work.COLS)
     if KIND == _FULL:
-        products = tl.load(part(source + col, work.scores, walk.BLOCK_M, work.COLS))
+        products = tl.load(where)
     else:  # The other columns may be NaN, which no added mask would remove.
-        where = part(source + col + keys.shift, work.scores, walk.BLOCK_M, work.COLS)
         OTHER: tl.constexpr = NEG_INF if scoring.edges.WHEN == "none" else 0.0
         products = tl.load(where, tl.arange(0, work.COLS)[None, :] < tile.valid, OTHER)
     return products, score(products, scoring, walk, step.task, tile, KIND)
@@ -104,8 +104,10 @@ def _by_columns(
     source, target = to_read(work.scores, number), to_write(work.weights, number)
     stats = to_write(work.stats, number)
     last: Keys = find_keys(walk, paging, step, step.tiles - 1)
-    full = step.full * N
-    end = (step.tiles - 1) * N + tl.cdiv(tl.maximum(last.tile.valid, 0), work.COLS) * work.COLS
+    full, valid = step.full * N, (step.tiles - 1) * N + tl.maximum(last.tile.valid, 0)
+    end = tl.cdiv(valid, work.COLS) * work.COLS
+    if scoring.edges.WHEN == "none":  # Then all but the end of the keys' tail is full too.
+        full = tl.where(step.full == step.tiles - 1, valid // work.COLS * work.COLS, full)
     zero = tl.minimum(number, 0).to(tl.float32)  # The compiler keeps a second tile for a constant.
     if scoring.exponent.SHIFT == "none":
         lanes, top = tl.full([M, work.COLS], zero, tl.float32), None

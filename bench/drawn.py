@@ -282,6 +282,27 @@ def _cached(op: str) -> Callable[[_Dice], Workload]:
     return draw
 
 
+def _steps(dice: _Dice) -> Workload:
+    """A few tokens over several steps of the hand-scheduled decode kernel, or many requests."""
+    op = dice.kernel.choice((PAGED.name, PAGED_INT8.name))
+    features = dice.some(ragged=0.4, window=0.3, invariant=0.2) + dice.biases()
+    features += ("junk", *dice.now_and_then("uneven"), *dice.now_and_then("whole", "split"))
+    if op == PAGED_INT8.name:
+        features += dice.one(0.5, "static", "per_tensor") + dice.some(narrow_scales=0.4)
+    kv_heads, group = dice.kernel.choice((1, 2, 3, 4, 10)), dice.kernel.choice((1, 2, 4, 5, 8, 24))
+    len_q = dice.sizes.randint(*dice.kernel.choice(((1, 1), (1, 1), (2, 4), (5, 11))))
+    batch, len_k = dice.sizes.randint(1, 3), dice.steps()
+    if dice.sizes.random() < 0.3:
+        batch, len_k = dice.sizes.randint(10, 30), dice.length(30, 400)
+    dim = dice.kernel.choice((32, 64, 96, 128, 128, 128, 256))
+    size = Size(batch, kv_heads * group, kv_heads, len_q, len_k, dim)
+    page, dtype = (
+        dice.kernel.choice((0, 16, 48, 64, 128, 256)),
+        dice.kernel.choice(("bf16", "fp16")),
+    )
+    return Paged(op, dtype, size, page, features + dice.one(0.2, *_VIEWS))
+
+
 def _top_k(dice: _Dice) -> Workload:
     call: Any = _cached(MLA.name)(dice)
     size = call.size._replace(batch=min(call.size.batch, 3), len_q=min(call.size.len_q, 3))
@@ -335,6 +356,7 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "sparse_backward": (4, _sparse_backward),
     "paged": (8, _cached(PAGED.name)),
     "paged_int8": (5, _cached(PAGED_INT8.name)),
+    "paged_steps": (8, _steps),
     "mla": (4, _cached(MLA.name)),
     "top_k": (3, _top_k),
     "append_kv": (3, _append),
@@ -343,7 +365,7 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "product": (3, _product),
 }
 """Each kind of call: its weight in the draw, and how to draw one."""
-NOT_ON_OLDEST = ("prefill", "paged", "paged_int8", "mla", "top_k")
+NOT_ON_OLDEST = ("prefill", "paged", "paged_int8", "paged_steps", "mla", "top_k")
 """Compiler 1.0.0 is refused for these."""
 
 

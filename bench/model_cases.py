@@ -98,4 +98,50 @@ def sparse() -> Iterator[Case]:
         yield dense(f"keeping {share:.0%}", sizes, share, block_mask=blocks)
 
 
-GROUPS: dict[str, Callable[[], Iterator[Case]]] = {x.__name__: x for x in (forward, sparse)}
+def cached(
+    name: str,
+    lengths: list[int],
+    page: int = 128,
+    tokens: int = 1,
+    scales: str | None = None,
+    room: int = 0,
+    **options: Any,
+) -> Case:
+    """An int8 cache has `scales` per "token" or "channel". The table has `room` for more."""
+    batch, width = len(lengths), -(-max(lengths) // page)
+    counts = torch.tensor(lengths, dtype=torch.int32)
+    is_used = torch.arange(max(width, room // page)) * page < counts[:, None]
+    pages = torch.randperm(int(is_used.sum()), generator=seeded()).int()
+    table = torch.zeros_like(is_used, dtype=torch.int32).masked_scatter(is_used, pages)
+    dtype = torch.int8 if scales else torch.bfloat16
+    k, v = (torch.empty(len(pages), page, 8, 128, dtype=dtype) for _ in "kv")
+    if scales:
+        shape = k.shape[:3] if scales == "token" else k.shape[2:]
+        options |= {"k_scale": torch.empty(shape), "v_scale": torch.empty(shape)}
+    q = empty(batch, tokens, 32, 128)
+    call = functools.partial(ascend_attn.paged_attention, q, k, v, counts, table, **options)
+    each = 2 * 8 * (128 * dtype.itemsize + 4 * (scales == "token"))
+    flops = 4 * tokens * 32 * 128 * sum(lengths) / (2 if scales else 1)
+    return Case(name, call, flops, each * sum(lengths) + 2 * q.nbytes)
+
+
+def decode() -> Iterator[Case]:
+    """B64, 32/8 heads, D128, one token, 4,096 keys in pages of 128, unless a row differs."""
+    even = [4096] * 64
+    yield cached("bf16", even)
+    yield cached("int8 per token", even, scales="token")
+    yield cached("int8 per channel", even, scales="channel")
+    yield cached("bf16, pages of 16", even, page=16)
+    yield cached("int8 per token, pages of 16", even, page=16, scales="token")
+    yield cached("bf16, batch_invariant", even, batch_invariant=True)
+    yield cached("bf16, a table for 131,072 keys", even, room=131072)
+    yield cached("bf16, one of 133,120 keys and 63 of 2,048", [133120] + [2048] * 63)
+    for tokens in (4, 8):
+        yield cached(f"bf16, {tokens} tokens", even, tokens=tokens)
+        yield cached(f"int8 per token, {tokens} tokens", even, tokens=tokens, scales="token")
+    yield cached("bf16, B1, 32,768 keys", [32768])
+    yield cached("bf16, B1, 500 keys", [500])
+    yield cached("bf16, B1, 500 keys, a table for 32,768", [500], room=32768)
+
+
+GROUPS: dict[str, Callable[[], Iterator[Case]]] = {x.__name__: x for x in (forward, sparse, decode)}

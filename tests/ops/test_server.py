@@ -125,9 +125,9 @@ def sliced(*shape):
 @pytest.mark.parametrize(
     ("kind", "count", "kernels"),
     [
-        ("float", 600, 12),
-        ("int8", 100, 9),
-        ("invariant", 100, 5),
+        ("float", 600, 23),
+        ("int8", 100, 20),
+        ("invariant", 100, 10),
         ("latent", 100, 9),
         ("top_k", 50, 9),
     ],

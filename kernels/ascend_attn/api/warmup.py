@@ -25,6 +25,7 @@ from ascend_attn.launchers.masks import compact, mask_form
 from ascend_attn.launchers.merge import bind_merge
 from ascend_attn.launchers.paged import LONG_ROWS
 from ascend_attn.launchers.scheduled import SCHEDULED
+from ascend_attn.launchers.scheduled_decode import TOKENS
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
 from ascend_attn.problems.checks import own_layout
 from ascend_attn.sparse.block_mask import BlockMask
@@ -90,7 +91,7 @@ def _other_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     batch = len(lengths)
     call = {name: x for name, x in given.items() if name != "out"}
     call["cache_seqlens"] = torch.zeros_like(lengths)
-    for tokens in (1, 2, LONG_ROWS, FEWEST_PREFILL_TOKENS):
+    for tokens in (1, 2, TOKENS[-1], LONG_ROWS, FEWEST_PREFILL_TOKENS):
         queries = {
             name: _resized(_resized(x[None] if is_ragged else x, 1, tokens), 0, batch)
             for name, x in given.items()

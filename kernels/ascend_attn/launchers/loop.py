@@ -14,6 +14,7 @@ from ascend_attn.launchers.sequences import Pass
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.int8 import KEY_TILE
 from ascend_attn.problems.options import Inputs
+from ascend_attn.problems.requests import Requests
 from ascend_attn.tiles.softmax import Exponent
 
 Kernel = Literal["flash", "int8", "backward_q", "backward_kv"]
@@ -21,6 +22,7 @@ FEWEST_UNSHIFTED_KEYS = {"flash": 1024, "int8": 2048}
 """With fewer keys, the launches of a redo cost more than the maximum does."""
 FEWEST_PREFILL_TOKENS = 32
 MOST_PORTABLE_TASKS = 128
+_FEWEST_DECODE_KEYS = 32768  # Over all requests and heads of the cache.
 _L0C_BYTES = 128 * 1024
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -183,6 +185,26 @@ def _is_scheduled(lowering: Lowering, call: Call) -> bool:
     if call.page and problem.len_q <= 16 * problem.keys.batch:
         return False  # Decode needs the heads of a group to share one read of K and V.
     return call.setting == "scheduled" or _gains(call)
+
+
+def decode_is_scheduled(lowering: Lowering, requests: Requests, setting: Setting) -> bool:
+    """Whether the hand-scheduled decode kernel can take a call over a KV cache, and gains.
+
+    With `batch_invariant`, the answer must not depend on the batch or on the table's width.
+    """
+    problem, cache = requests.problem, requests.cache
+    grain = 32 if cache.is_int8 else 16
+    fits = problem.keys.widest <= 256 and cache.dim % grain == cache.dim_v % grain == 0
+    if setting == "portable" or not (lowering.schedules and fits and problem.keys.dtype in _NARROW):
+        return False
+    if problem.options.batch_invariant:
+        return problem.left is None  # A step starts at the window, which a chunk's cut would move.
+    if requests.mean_tokens > 16:
+        return False
+    # Four launches pay only if there may be many keys. A single request may still be a short one.
+    keys = problem.keys.length if problem.left is None else min(problem.keys.length, problem.left)
+    is_large = requests.batch * cache.heads * keys >= _FEWEST_DECODE_KEYS
+    return setting == "scheduled" or (is_large and (requests.batch > 1 or problem.len_q == 1))
 
 
 def _scheduled_loop(call: Call, config: Config, mask: str | None) -> Loop:

@@ -29,7 +29,7 @@ def _dot_operands(m: int, n: int, where: torch.device) -> torch.Tensor:
     return table
 
 
-def _constant(device: Device, make: Callable[..., torch.Tensor], *key: Hashable) -> torch.Tensor:
+def constant(device: Device, make: Callable[..., torch.Tensor], *key: Hashable) -> torch.Tensor:
     """`make(*key)`, which is made once."""
     table = _tables.get((make, key))
     if table is None:
@@ -47,7 +47,7 @@ def edge_table(
     if not device.lowering.on_cube:
         return None
     make = _dot_operands if by_dot else _planes
-    return _constant(device, make, config.block_m, config.block_n, where)
+    return constant(device, make, config.block_m, config.block_n, where)
 
 
 def _ones(rows: int, dtype: torch.dtype, where: torch.device) -> torch.Tensor:
@@ -56,7 +56,7 @@ def _ones(rows: int, dtype: torch.dtype, where: torch.device) -> torch.Tensor:
 
 def ones_table(device: Device, where: torch.device, rows: int, dtype: torch.dtype) -> torch.Tensor:
     """The operand of a dot that sums rows."""
-    return _constant(device, _ones, rows, dtype, where)
+    return constant(device, _ones, rows, dtype, where)
 
 
 def compact(mask: torch.Tensor) -> torch.Tensor:

@@ -22,6 +22,7 @@ from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.prefill import plan_prefill
 from ascend_attn.launchers.scales import dense_scale, scales_record
 from ascend_attn.launchers.scheduled import or_portable
+from ascend_attn.launchers.scheduled_decode import Fill, plan_scheduled_decode
 from ascend_attn.launchers.sequences import Pass, bind_tables
 from ascend_attn.launchers.splits import splitter
 from ascend_attn.launchers.strides import per_head, rows_records, with_dense_rows
@@ -303,8 +304,10 @@ def plan_paged(
         # Ascend loads the latent again as the values. Holding it for both dots fits only 32 keys.
         run = plan_paged(device, requests, x._replace(v_cache=x.k_cache))
         return lambda x: run(x._replace(v_cache=x.k_cache))
-    prefill = plan_prefill(device, requests, _made_ready(x))
     portable = functools.partial(_plan_portable, device, requests)
+    if decode := plan_scheduled_decode(device, requests, _made_ready(x)):
+        return or_portable(_with_results(decode, requests, x), portable)
+    prefill = plan_prefill(device, requests, _made_ready(x))
     if prefill is None:
         return portable(x)
     return or_portable(lambda x: _with_copy(x, prefill(_made_ready(x))), portable)
@@ -313,8 +316,16 @@ def plan_paged(
 def _plan_portable(
     device: Device, requests: Requests, x: CacheInputs
 ) -> Callable[[CacheInputs], Result]:
-    plan = Paged(device, requests, ready := _made_ready(x))
-    copies = any(map(operator.is_not, x, ready))
+    plan, keys = Paged(device, requests, _made_ready(x)), requests.problem.keys.length
+    return _with_results(
+        lambda x, out, lse: plan.run(plan.pointers(x), out, lse, keys), requests, x
+    )
+
+
+def _with_results(
+    fill: Fill, requests: Requests, x: CacheInputs
+) -> Callable[[CacheInputs], Result]:
+    copies = any(map(operator.is_not, x, _made_ready(x)))
     rows, width = requests.rows, requests.cache.dim_v
     is_dense = x.out is not None and x.out.is_contiguous() and x.out.data_ptr() % 16 == 0
 
@@ -322,9 +333,7 @@ def _plan_portable(
         out, lse = x.out, x.q.new_empty(rows, dtype=torch.float32)
         if out is None or not is_dense or _memory(out) == _memory(x.q):
             out = x.q.new_empty((*rows, width))
-        plan.run(
-            plan.pointers(_made_ready(x) if copies else x), out, lse, requests.problem.keys.length
-        )
+        fill(_made_ready(x) if copies else x, out, lse)
         return (out, lse.mT) if out is x.out else _with_copy(x, (out, lse.mT))
 
     return attend

@@ -9,7 +9,7 @@ from torch import Tensor
 from ascend_attn.devices import Device
 from ascend_attn.kernels.scheduled.splits import Splits, Work, list_splits
 from ascend_attn.kernels.scheduled.table import ENTRY
-from ascend_attn.problems.checks import LARGEST_INDEX, MOST_TOKENS
+from ascend_attn.problems.checks import LARGEST_INDEX, MOST_TOKENS, has_dense_rows
 from ascend_attn.problems.options import CacheInputs
 from ascend_attn.problems.requests import Requests
 from ascend_attn.tiles.paging import Paging
@@ -46,6 +46,9 @@ class Shares:
         problem, cache, programs = requests.problem, requests.cache, device.target.cube_cores
         capacity, options = problem.keys.length, problem.options
         width, page = (0, None) if table is None else (table.shape[1], cache.page_size)
+        self._copies = True
+        if table is not None and table.dtype == torch.int32 and has_dense_rows(table):
+            self._copies, width = False, table.stride(0)
         self.paging = Paging(cache.pages, capacity, width, page, None)
         left, right = (
             _WIDEST_WINDOW if side is None else min(side, _WIDEST_WINDOW)
@@ -69,9 +72,7 @@ class Shares:
 
     def build(self, x: CacheInputs) -> dict[str, Any]:
         """Launch the building. The result has the pointers of `splits` and `paging`, by name."""
-        found = {
-            "splits": x.q.new_empty(self._size, dtype=torch.int32),
-            "paging_table": narrow_table(x.block_table, self.paging.pages),
-        }
+        table = narrow_table(x.block_table, self.paging.pages) if self._copies else x.block_table
+        found = {"splits": x.q.new_empty(self._size, dtype=torch.int32), "paging_table": table}
         self._launch(**found, lengths=x.cache_seqlens, starts=x.cu_seqlens_q)
         return found

@@ -228,29 +228,30 @@ def list_splits(work: Work, paging: Paging, splits: Splits) -> None:
             low, end, tiles = _find_keys(work, keys, last - token, splits.TILE)
             cost = tl.cast(tiles + work.overhead, tl.int64)
             parts = tl.cdiv(tiles, tl.cdiv(tiles, tl.maximum(work.splits, 1)))
-            begin = clamp((own - start) // cost, 0, work.blocks).to(tl.int32)
-            stop = clamp(tl.cdiv(own + share - start, cost), 0, work.blocks).to(tl.int32)
-            for block in range(begin, stop):
-                whole: Part = Part(
-                    request,
-                    block,
-                    token,
-                    tl.minimum(last - token, work.tokens),
-                    keys - last + token,
-                    low,
-                    end,
-                    low // splits.TILE,
-                    low // splits.TILE + tiles,
-                    splits.TILES,
-                    tasks + block,
-                    numbers + block * parts,
-                    parts,
-                )
-                ended, listed, taken = _list_parts(
-                    work, paging, splits, whole, start + block * cost, share
-                )
-                after = tl.where(listed > 0, ended, after)
-                count, steps = count + tl.maximum(listed, 0), steps + taken
+            if (start < own + share) & (start + work.blocks * cost > own):
+                begin = clamp((own - start) // cost, 0, work.blocks).to(tl.int32)
+                stop = clamp(tl.cdiv(own + share - start, cost), 0, work.blocks).to(tl.int32)
+                for block in range(begin, stop):
+                    whole: Part = Part(
+                        request,
+                        block,
+                        token,
+                        tl.minimum(last - token, work.tokens),
+                        keys - last + token,
+                        low,
+                        end,
+                        low // splits.TILE,
+                        low // splits.TILE + tiles,
+                        splits.TILES,
+                        tasks + block,
+                        numbers + block * parts,
+                        parts,
+                    )
+                    ended, listed, taken = _list_parts(
+                        work, paging, splits, whole, start + block * cost, share
+                    )
+                    after = tl.where(listed > 0, ended, after)
+                    count, steps = count + tl.maximum(listed, 0), steps + taken
             start += work.blocks * cost
             tasks, numbers = tasks + work.blocks, numbers + work.blocks * parts
     counts = put(put(put(tl.full([ENTRY], after - count, tl.int32), 1, after), 2, steps), 3, tasks)

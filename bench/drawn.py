@@ -310,6 +310,26 @@ def _top_k(dice: _Dice) -> Workload:
     return TopK(call.op, call.dtype, size, call.page, features, dice.sizes.randint(1, 300))
 
 
+def _latent(dice: _Dice) -> Workload:
+    """Calls that the hand-scheduled MLA kernel takes, of few kinds and many sizes."""
+    heads, len_q = dice.kernel.choice(
+        ((8, 2), (16, 1), (16, 3), (24, 4), (32, 1), (64, 2), (128, 1))
+    )
+    features = dice.some(uneven=0.8, junk=0.8, ragged=0.3, sinks=0.15) + dice.one(0.2, *_VIEWS)
+    features += dice.sizes.choice(((), (), ("whole",), ("split",)))
+    batch = dice.sizes.choice((1, 2, 3, 5, 23))
+    len_k = dice.length(1, min(5000, 12000 // batch))
+    size = Size(batch, heads, 1, len_q, len_k, dice.kernel.choice((512, 512, 512, 96)))
+    page, dtype = (
+        dice.kernel.choice((16, 48, 64, 128, 128, 256)),
+        dice.kernel.choice(("fp16", "bf16")),
+    )
+    if dice.kernel.random() < 0.2:
+        size = size._replace(batch=min(batch, 2), len_q=min(len_q, 2))
+        return TopK(MLA.name, dtype, size, page, features, dice.sizes.randint(1, 400))
+    return Paged(MLA.name, dtype, size, page, features)
+
+
 def _append(dice: _Dice) -> Workload:
     heads, tokens = dice.kernel.choice((1, 2, 3, 8)), dice.length(1, 300)
     size = Size(dice.sizes.randint(1, 3), heads, heads, tokens, tokens, dice.dim(1, 256))
@@ -358,6 +378,7 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "paged_int8": (5, _cached(PAGED_INT8.name)),
     "paged_steps": (8, _steps),
     "mla": (4, _cached(MLA.name)),
+    "latent": (5, _latent),
     "top_k": (3, _top_k),
     "append_kv": (3, _append),
     "merge": (3, _merge),
@@ -365,7 +386,7 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "product": (3, _product),
 }
 """Each kind of call: its weight in the draw, and how to draw one."""
-NOT_ON_OLDEST = ("prefill", "paged", "paged_int8", "paged_steps", "mla", "top_k")
+NOT_ON_OLDEST = ("prefill", "paged", "paged_int8", "paged_steps", "mla", "latent", "top_k")
 """Compiler 1.0.0 is refused for these."""
 
 

@@ -144,4 +144,42 @@ def decode() -> Iterator[Case]:
     yield cached("bf16, B1, 500 keys, a table for 32,768", [500], room=32768)
 
 
-GROUPS: dict[str, Callable[[], Iterator[Case]]] = {x.__name__: x for x in (forward, sparse, decode)}
+def latent(
+    name: str, lengths: list[int], heads: int, tokens: int = 1, page: int = 128, k: int = 0
+) -> Case:
+    batch, width = len(lengths), -(-max(lengths) // page)
+    queries = [empty(batch, tokens, heads, dim) for dim in (512, 64)]
+    caches = [empty(batch * width, page, dim) for dim in (512, 64)]
+    table = torch.randperm(batch * width, generator=seeded()).int().view(batch, width)
+    options: dict[str, Any] = {"scale": 192**-0.5}
+    if k:
+        picks = torch.rand(batch, tokens, min(lengths), generator=seeded()).topk(k).indices
+        options["indices"] = picks.int()
+    requests = torch.tensor(lengths, dtype=torch.int32), table
+    attend: Any = ascend_attn.mla_attention
+    call = functools.partial(attend, *queries, *caches, *requests, **options)
+    keys = batch * k or sum(lengths)
+    size = 2 * 576 * keys + 2 * queries[0].nbytes + queries[1].nbytes
+    return Case(name, call, 2 * (576 + 512) * keys * heads * tokens, size)
+
+
+def mla() -> Iterator[Case]:
+    """B32 with 128 heads, one token, 4,096 keys and pages of 128, unless a row says otherwise."""
+    full = [4096] * 32
+    for heads in (128, 64, 32, 16):
+        yield latent(f"{heads} heads", full, heads)
+    yield latent("2 tokens", full, 128, 2)
+    yield latent("16 heads, 4 tokens", full, 16, 4)
+    for page in (64, 16):
+        yield latent(f"pages of {page}", full, 128, page=page)
+    yield latent("one of 65,536 keys, and 31 of 2,000", [65536] + [2000] * 31, 128)
+    yield latent("B1, 500 keys", [500], 128)
+    yield latent("B1, 32,768 keys", [32768], 128)
+    yield latent("131,072 keys", [131072] * 32, 128)
+    for keys in (131072, 8192):
+        yield latent(f"{keys:,} keys, top-k with k=2,048", [keys] * 32, 128, k=2048)
+
+
+GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
+    x.__name__: x for x in (forward, sparse, decode, mla)
+}

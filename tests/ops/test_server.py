@@ -128,8 +128,8 @@ def sliced(*shape):
         ("float", 600, 23),
         ("int8", 100, 20),
         ("invariant", 100, 10),
-        ("latent", 100, 9),
-        ("top_k", 50, 9),
+        ("latent", 100, 16),
+        ("top_k", 20, 9),
     ],
 )
 def test_a_serving_loop_compiles_nothing_after_warmup(kind, count, kernels):

@@ -105,11 +105,30 @@ def _other_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield call | flat | {"cu_seqlens_q": starts}
 
 
+def _other_latent_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The hand-scheduled kernel has four heights of tile, and one request gets a low one."""
+    yield from _other_steps(given)
+    if gate.setting() != "scheduled" or not len(given["cache_seqlens"]):
+        return
+    caches = (
+        ("latent_cache", "rope_cache") if given.get("block_table") is None else ("block_table",)
+    )
+    for batch, tokens in ((1, 1), (2, 1), (2, 2), (2, 3), (2, 5), (2, 9)):
+        call = {name: given[name][:1].expand(batch, *given[name].shape[1:]) for name in caches}
+        call |= {"cache_seqlens": given["cache_seqlens"].new_zeros(batch), "cu_seqlens_q": None}
+        for name in ("q_nope", "q_rope"):
+            x = given[name] if given[name].dim() == 4 else given[name][None]
+            call[name] = _resized(_resized(x, 1, tokens), 0, batch)
+        if (picks := given.get("indices")) is not None:
+            call["indices"] = picks.new_zeros((batch, tokens, picks.shape[-1]))
+        yield given | call
+
+
 _OTHER_CALLS: dict[Callable[..., Any], Callable[[dict[str, Any]], Iterator[dict[str, Any]]]] = {
     flash_attention: _other_lengths,
     int8_attention: _other_lengths,
     paged_attention: _other_steps,
-    mla_attention: _other_steps,
+    mla_attention: _other_latent_steps,
 }
 
 

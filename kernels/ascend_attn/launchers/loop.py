@@ -230,6 +230,24 @@ def _scheduled_loop(call: Call, config: Config, mask: str | None) -> Loop:
     return loop._replace(family="scheduled", step=step)
 
 
+def latent_is_scheduled(
+    lowering: Lowering, requests: Requests, rope: int, setting: Setting
+) -> bool:
+    """Whether the hand-scheduled MLA kernel takes a call with `rope` rotary channels, and gains."""
+    problem, cache, options = requests.problem, requests.cache, requests.problem.options
+    fits = problem.heads % 8 == cache.dim % 32 == rope % 16 == cache.page_size % 16 == 0
+    is_plain = problem.left is options.softcap is options.p_format is None
+    takes = fits and is_plain and problem.keys.dtype in _NARROW and 1e-20 < problem.scale < 1e20
+    if setting == "portable" or not (lowering.schedules and takes):
+        return False
+    # The portable kernel reads the keys once for each 32 rows, and is slow with small pages.
+    capacity, blocks = problem.keys.length, -(-requests.mean_tokens * problem.heads // 32)
+    keys = requests.batch * blocks * capacity * (4 if cache.page_size % 64 else 1)
+    # A fixed number of splits asks for bits that do not change with the batch.
+    gains = options.num_splits is None and capacity >= 512 and keys >= 32768
+    return setting == "scheduled" or gains
+
+
 def choose_loop(lowering: Lowering, call: Call, config: Config) -> Loop:
     tuned_rows = config.block_m
     problem, config, redo = call.problem, _within_blocks(call, config), _has_redo(call)

@@ -57,6 +57,10 @@ class Counting(StandInNpu):
         if self.fails(source):
             raise errors.MLIRCompilationError("ConvertLinalgRToBinary", "ub overflow")
 
+    def on_launch(self, launch):
+        """Only the last few are kept, since each may hold 60 MB of rings."""
+        self.launches[:] = [*self.launches[-7:], launch]
+
 
 @pytest.mark.parametrize(("name", "cores"), [("Ascend910B3", 20), ("Ascend910B1", 24)])
 def test_device_stream_and_core_count(name, cores):

@@ -16,8 +16,10 @@ from ascend_attn.tiles.quantize import (
     Int8Keys,
     Int8Queries,
     Int8Values,
+    quantize_against,
     quantize_rows,
     rotate,
+    row_tops,
 )
 from ascend_attn.tiles.records import helper, kernel
 from ascend_attn.tiles.sequences import (
@@ -31,6 +33,7 @@ from ascend_attn.tiles.sequences import (
 
 _LARGE_MEAN = tl.constexpr(0.75)  # As a share of the spread around it.
 _OUTSIZED = tl.constexpr(4.0)  # Times the mean size of the other keys.
+_OUTSIZED_QUERY = tl.constexpr(3.0)  # Real models have such a query in under 0.1% of their blocks.
 _SAMPLE = tl.constexpr(128)  # Keys per part. The means only have to be close.
 _HUGE = tl.constexpr(1e34)  # A sum of such sizes is finite.
 COUNT_COPIES = tl.constexpr(8)  # They fill the 32 bytes that Ascend moves at a time.
@@ -233,6 +236,27 @@ def quantize_keys_values(
                 tl.store(vector_at(v_out.mean_ptr, head, v.COLS), mean)
 
 
+@helper
+def _rotated_queries(
+    queries: tl.tensor, key_mean: tl.tensor, scale: tl.tensor, q_out: Int8Queries, index: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store their shift, and return them with the largest size in each row."""
+    queries = queries.to(tl.float32) * scale
+    shift = tl.sum(queries * key_mean[None, :], 1)
+    tl.store(vector_at(q_out.shift_ptr, index, queries.shape[0]), shift)
+    queries = rotate(queries)
+    return queries, row_tops(queries)
+
+
+@helper
+def _store_queries(
+    queries: tl.tensor, tops: tl.tensor, q_out: Int8Queries, index: tl.tensor, TO_INT: tl.constexpr
+) -> None:
+    queries, steps = quantize_against(queries, tops, TO_INT)
+    tl.store(block_at(q_out.ptr, index, queries.shape[0], queries.shape[1]), queries)
+    tl.store(vector_at(q_out.scale_ptr, index, queries.shape[0]), steps)
+
+
 @kernel
 def quantize_queries(
     q: Rows,
@@ -242,17 +266,28 @@ def quantize_queries(
     group: tl.int32,
     scale: tl.float32,
     ROWS: tl.constexpr,
+    SHARED: tl.constexpr,
     TO_INT: tl.constexpr,
 ) -> None:
-    """A task is ROWS queries."""
+    """A task is ROWS queries, each with its own scale.
+
+    With SHARED it is twice as many. They all get the largest scale, unless that is outsized.
+    """
     for task in range(tl.program_id(0), count_tasks(batch), tl.num_programs(0)):
-        b, h, row = find_block(batch, task, ROWS, False)
+        b, h, row = find_block(batch, task, ROWS * (1 + SHARED), False)
         at, length = find_sequence(batch, b, batch.length, OUTER)
         index = first_tile(batch, b, at, h, batch.heads, length, q_out.TILE)
         index = index * (q_out.TILE // ROWS) + row // ROWS
-        queries = load_rows(q, at, h, row, length, ROWS).to(tl.float32) * scale
         key_mean = tl.load(vector_at(k_mean_ptr, (b * batch.heads + h) // group, q.COLS))
-        tl.store(vector_at(q_out.shift_ptr, index, ROWS), tl.sum(queries * key_mean[None, :], 1))
-        queries, steps = quantize_rows(rotate(queries), TO_INT)
-        tl.store(block_at(q_out.ptr, index, ROWS, q.COLS), queries)
-        tl.store(vector_at(q_out.scale_ptr, index, ROWS), steps)
+        queries = load_rows(q, at, h, row, length, ROWS)
+        queries, tops = _rotated_queries(queries, key_mean, scale, q_out, index)
+        if SHARED:
+            later = load_rows(q, at, h, row + ROWS, length, ROWS)
+            later, later_tops = _rotated_queries(later, key_mean, scale, q_out, index + 1)
+            top = tl.reduce(larger(tops, later_tops), 0, larger)
+            others = (tl.minimum(length - row, 2 * ROWS) - 1).to(tl.float32)
+            is_usual = top * others <= _OUTSIZED_QUERY * (tl.sum(tops + later_tops, 0) - top)
+            least = tl.where(is_usual, top, 0.0)
+            _store_queries(later, larger(later_tops, least), q_out, index + 1, TO_INT)
+            tops = larger(tops, least)
+        _store_queries(queries, tops, q_out, index, TO_INT)

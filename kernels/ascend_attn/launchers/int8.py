@@ -1,23 +1,28 @@
 """Launching int8 attention."""
 
+import dataclasses
 from collections.abc import Callable
 
+from torch import Tensor
+
 from ascend_attn.config.shapes import MASKS, Config, Tunable
-from ascend_attn.devices import Device
+from ascend_attn.devices import Device, gate
 from ascend_attn.devices.descriptors import describe_blocks
 from ascend_attn.kernels.int8 import int8_forward
 from ascend_attn.launchers import masks, records
 from ascend_attn.launchers.inputs import Run, shapes_of, with_seen_keys, without_keys
-from ascend_attn.launchers.loop import Call, choose_loop
+from ascend_attn.launchers.loop import Call, Loop, choose_loop
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.quantize import KeysQuantizer, QueriesQuantizer, buffer_records
 from ascend_attn.launchers.redo import Launch, with_redo
-from ascend_attn.launchers.sequences import Pass, bind_tables
+from ascend_attn.launchers.scheduled import SCHEDULED, Scheduled, is_chosen, or_portable
+from ascend_attn.launchers.sequences import bind_tables, whole_pass
 from ascend_attn.launchers.strides import rows_records
 from ascend_attn.problems.attention import Problem
-from ascend_attn.problems.int8 import HEAD_DIMS, KEY_TILE, Quantized, Quantizing
+from ascend_attn.problems.int8 import HEAD_DIMS, KEY_TILE, Quantized, Quantizing, padded_dim
 from ascend_attn.problems.options import Inputs, Result
 from ascend_attn.tiles.convert import Conversions
+from ascend_attn.tiles.memory import Rows
 from ascend_attn.tiles.quantize import Int8Queries
 
 INT8 = {
@@ -31,21 +36,21 @@ INT8 = {
     )
     for pv, name in {"int8": "int8_attention", "float": "int8_attention_float_pv"}.items()
 }
+INT8_SCHEDULED = dataclasses.replace(SCHEDULED, name="int8_attention_scheduled")
 
 
-class _Int8:
+class _Portable:
     """The plan for attending to quantised keys. With `key_bias`, they bring their own key mask."""
 
-    def __init__(self, device: Device, problem: Problem, x: Inputs, key_bias: bool = False) -> None:
+    def __init__(self, device: Device, problem: Problem, x: Inputs, key_bias: bool) -> None:
         self._device, self._problem, self._like = device, problem, shapes_of(x)
         self._key_bias, self._queries = key_bias, QueriesQuantizer(device, problem, x.q)
-        keys, longest = problem.keys, problem.options.max_seqlen_k
+        keys, lengths = problem.keys, whole_pass(problem)
         kinds = masks.mask_kind(problem, x.attn_mask), "key" if key_bias else "none"
-        typical = keys.length if longest is None else longest
         tunable = INT8[str(problem.options.pv)]
-        shape = tunable.shape(keys.dtype, keys.widest, max(kinds, key=MASKS.index), typical)
-        self._call = Call.of("int8", problem, x, Pass(1, keys.length, typical))
-        self._run = Tuned(device, shape, self._bind)
+        shape = tunable.shape(keys.dtype, keys.widest, max(kinds, key=MASKS.index), lengths.typical)
+        self._call = Call.of("int8", problem, x, lengths)
+        self.run = Tuned(device, shape, self._bind)
 
     def _bind(self, given: Config) -> Callable[..., None]:
         device, problem, lowering = self._device, self._problem, self._device.lowering
@@ -99,12 +104,68 @@ class _Int8:
 
         return run
 
-    def __call__(self, x: Inputs, kv: Quantized) -> Result:
-        result = self._problem.empty_outputs(x.q)
-        if self._problem.packed:  # No task takes an unused token.
-            without_keys(result)
-        self._run(x, kv, result)
-        return result
+
+class _Scheduled(Scheduled):
+    """The same on the hand-scheduled kernel, for a V that stays in 16 bits."""
+
+    tunable = INT8_SCHEDULED
+
+    def __init__(self, device: Device, call: Call, x: Inputs, key_bias: bool) -> None:
+        self._key_bias, self._queries = key_bias, QueriesQuantizer(device, call.problem, x.q)
+        super().__init__(device, call, x._replace(v=x.q))  # Only the dtype of that is read.
+
+    def _whole(self, keys: Tensor, rows: int) -> Tensor:
+        return keys
+
+    def _operands(self, loop: Loop, v: Tensor) -> dict[str, Rows]:
+        keys = self._call.problem.keys
+        dim, stride = padded_dim(keys.dim), padded_dim(keys.dim_v)
+        q = Rows(0, dim, dim, dim, dim, 1)
+        values = Rows(0, stride, stride, keys.dim_v, keys.dim_v, 1)
+        return {"q": q, "k": q._replace(LOAD="whole"), "v": values}
+
+    def _bind(self, given: Config) -> Callable[..., None]:
+        attend, loop = super()._bind(given), choose_loop(self._device.lowering, self._call, given)
+        quantize_q = (
+            self._queries.sharing(loop.config.block_m)
+            if loop.redo
+            else self._queries.tuned(Int8Queries(KEY_TILE))
+        )
+
+        def run(x: Inputs, kv: Quantized, result: Result) -> None:
+            made = quantize_q(x, kv.k_mean)
+            attend(
+                x._replace(q=made["q"], k=kv.k, v=kv.v),
+                result,
+                scales_queries=made["q_scale"],
+                scales_shift=made["q_shift"],
+                scales_keys=kv.k_scale,
+                scales_bias=kv.key_bias if self._key_bias else None,
+            )
+
+        return run
+
+
+def _plan_scores(
+    device: Device, problem: Problem, x: Inputs, key_bias: bool = False
+) -> Callable[[tuple[Inputs, Quantized]], Result]:
+    def with_result(plan: _Portable | _Scheduled) -> Callable[[tuple[Inputs, Quantized]], Result]:
+        def run(given: tuple[Inputs, Quantized]) -> Result:
+            result = problem.empty_outputs(given[0].q)
+            if problem.packed:  # No task takes an unused token.
+                without_keys(result)
+            plan.run(*given, result)
+            return result
+
+        return run
+
+    call = Call.of("int8", problem, x, whole_pass(problem), gate.setting())
+    if not is_chosen(device, call):
+        return with_result(_Portable(device, problem, x, key_bias))
+    return or_portable(
+        with_result(_Scheduled(device, call, x, key_bias)),
+        lambda given: with_result(_Portable(device, problem, given[0], key_bias)),
+    )
 
 
 def plan_int8(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
@@ -113,8 +174,10 @@ def plan_int8(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
             return lambda x: without_keys(seen.empty_outputs(x.q))
         masked = x.attn_mask is not None or seen.mask_blocks is not None
         quantize = KeysQuantizer(device, Quantizing(seen.keys, seen.options, masked), x, seen)
-        attend = _Int8(device, seen, x)  # The kernel takes the mask itself, and not the bias.
-        return lambda x: attend(x, quantize(x))
+        attend = _plan_scores(
+            device, seen, x
+        )  # The kernel takes the mask itself, and not the bias.
+        return lambda x: attend((x, quantize(x)))
 
     options = problem.options._replace(pv=problem.options.pv or device.lowering.pv)
     return with_seen_keys(problem._replace(options=options), x, plan)
@@ -123,5 +186,5 @@ def plan_int8(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
 def plan_prequantized(device: Device, problem: Problem, x: Inputs) -> Run[Result]:
     if 0 in problem.scores_shape:
         return lambda x: without_keys(problem.empty_outputs(x.q))
-    attend = _Int8(device, problem, x, key_bias=Quantized.of(x.kv or ()).masked)
-    return lambda x: attend(x, Quantized.of(x.kv or ()))
+    attend = _plan_scores(device, problem, x, key_bias=Quantized.of(x.kv or ()).masked)
+    return lambda x: attend((x, Quantized.of(x.kv or ())))

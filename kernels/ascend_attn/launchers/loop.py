@@ -103,7 +103,7 @@ def scales_late(lowering: Lowering, call: Call) -> bool:
     return lowering.scales_in_exponent and call.is_plain and keeps_bits
 
 
-def _has_redo(call: Call) -> bool:
+def _has_redo(call: Call, is_scheduled: bool = False) -> bool:
     """Whether the maximum is a large share of the work per score, and may be left out."""
     options, dtype = call.problem.options, call.problem.keys.dtype
     if call.kernel == "flash":
@@ -111,6 +111,8 @@ def _has_redo(call: Call) -> bool:
     else:  # Weights with no maximum need the range of bf16.
         allowed = call.kernel == "int8" and (options.pv == "int8" or dtype != torch.float16)
     is_light = call.is_plain and call.mask in (None, "key")
+    if is_scheduled and call.kernel == "int8":  # Only then do queries share a scale. V is copied.
+        return is_light
     return allowed and is_light and call.lengths.typical >= FEWEST_UNSHIFTED_KEYS[call.kernel]
 
 
@@ -179,7 +181,8 @@ def _keeps_unit_flag(call: Call, config: Config) -> bool:
 
 def _is_scheduled(lowering: Lowering, call: Call) -> bool:
     problem = call.problem
-    takes = call.kernel == "flash" and problem.keys.dtype in _NARROW and problem.keys.widest <= 256
+    is_forward = call.kernel == "flash" or (call.kernel == "int8" and problem.options.pv == "float")
+    takes = is_forward and problem.keys.dtype in _NARROW and problem.keys.widest <= 256
     if call.setting == "portable" or call.reweights or not (lowering.schedules and takes):
         return False
     if call.page and problem.len_q <= 16 * problem.keys.batch:
@@ -208,26 +211,31 @@ def decode_is_scheduled(lowering: Lowering, requests: Requests, setting: Setting
 
 
 def _scheduled_loop(call: Call, config: Config, mask: str | None) -> Loop:
-    problem = call.problem
-    config = Config(config.block_m, math.gcd(config.block_n, call.page), options=config.options)
+    problem, is_int8 = call.problem, call.kernel == "int8"
+    unit = (
+        KEY_TILE if is_int8 and problem.keys.length < config.block_n else call.page
+    )  # K is whole.
+    config = Config(config.block_m, math.gcd(config.block_n, unit), options=config.options)
     options, tile = dict(config.options), config.block_n
     if not _keeps_unit_flag(call, config):
         options.pop("unit_flag", None)
-    # Blocks that a mask keeps are not neighbours, so a bias cannot be loaded for whole rows.
-    by_place = problem.mask_blocks is not None and (call.alibi or mask in ("columns", "dense"))
+    # Blocks that a mask keeps are not neighbours, so no bias or scale can be loaded for whole rows.
+    by_key = call.alibi or is_int8 or mask in ("columns", "dense")
     # These need more temporaries than the unified buffer holds beside a part of the usual size.
     is_heavy = call.alibi or (problem.options.softcap is not None and mask == "dense")
     step = Steps(512, 16, min(tile, 32)) if is_heavy else Steps(1024, 16, min(tile, 64))
     if call.unshifted:  # The cube is the limit, and it stalls between its two dots.
         step = step._replace(keys=2048, rows=None, slots=2)
-    elif by_place:
+        if is_int8:  # Each part loads its keys' scales, so wider parts pay.
+            step = step._replace(cols=min(tile, 128))
+    elif by_key and problem.mask_blocks is not None:
         step = step._replace(rows=None)
     # The tail's scores are loaded as -inf, which only a softcap or a negative scale would lose.
-    keeps_inf = problem.options.softcap is None and 1e-20 < problem.scale < 1e20
+    keeps_inf = problem.options.softcap is None and 1e-20 < problem.scale < 1e20 and not is_int8
     edges = "none" if problem.bounds == (None, None) and keeps_inf else "all"
-    exponent = Exponent(call.is_plain, "none" if call.unshifted else "maximum")
-    loop = Loop(config, options, "whole", edges, mask, exponent, phases=2, redo=_has_redo(call))
-    return loop._replace(family="scheduled", step=step)
+    exponent = Exponent(call.is_plain and not is_int8, "none" if call.unshifted else "maximum")
+    loop = Loop(config, options, "whole", edges, mask, exponent, phases=2)
+    return loop._replace(redo=_has_redo(call, is_scheduled=True), family="scheduled", step=step)
 
 
 def latent_is_scheduled(

@@ -164,8 +164,15 @@ class QueriesQuantizer:
         shape = QUANTIZE.shape(self._q.like.dtype, self._q.like.shape[-1])
         return Tuned(self._device, shape, functools.partial(self._bind, buffer))
 
-    def _bind(self, buffer: Int8Queries, config: Config) -> Callable[..., dict[str, Tensor]]:
+    def sharing(self, block: int) -> Callable[..., dict[str, Tensor]]:
+        """The same, but each block of queries shares a scale, unless it has an outsized one."""
+        return self._bind(Int8Queries(KEY_TILE), Config(block // 2), shared=True)
+
+    def _bind(
+        self, buffer: Int8Queries, config: Config, shared: bool = False
+    ) -> Callable[..., dict[str, Tensor]]:
         device, problem, like = self._device, self._problem, self._q.like
+        block = config.block_m * (1 + shared)
         rows = problem.heads * problem.blocks(problem.len_q, buffer.TILE) * buffer.TILE
         launch = device.bind(
             quantize_queries,
@@ -173,14 +180,15 @@ class QueriesQuantizer:
             dict(config.options),
             **rows_records(device.lowering, problem.layout, {}, q=like),
             q_out=buffer,
-            batch=query_batch(problem, config.block_m),
+            batch=query_batch(problem, block),
             group=problem.heads // problem.keys.heads,
             scale=float(problem.scale),
             ROWS=config.block_m,
+            SHARED=int(shared),
             TO_INT=device.lowering.to_int,
         )
         every_row, lengths = problem._replace(mask_blocks=None), Pass(1, problem.keys.length, 0)
-        tables = bind_tables(device, every_row, config.block_m, lengths)
+        tables = bind_tables(device, every_row, block, lengths)
         per_row = like.new_empty(rows, dtype=torch.float32)
         values = like.new_empty(rows, like.shape[-1], dtype=torch.int8)
         allocate = device.allocator(values, per_row, per_row)

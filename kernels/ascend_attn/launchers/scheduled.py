@@ -12,6 +12,7 @@ from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device
 from ascend_attn.kernels.scheduled.forward import Sums, scheduled_forward
 from ascend_attn.kernels.scheduled.rings import Ring
+from ascend_attn.kernels.scheduled.scales import Scales
 from ascend_attn.kernels.scheduled.table import ENTRY, Table, list_tasks
 from ascend_attn.kernels.scheduled.weights import Weighing
 from ascend_attn.launchers import masks, records
@@ -22,8 +23,10 @@ from ascend_attn.launchers.redo import Launch, with_redo
 from ascend_attn.launchers.rings import OWN_SCHEDULE, ring_maker
 from ascend_attn.launchers.sequences import bind_tables
 from ascend_attn.launchers.strides import per_head, rows_records
+from ascend_attn.problems.checks import LARGEST_INDEX
 from ascend_attn.problems.options import Inputs, Result
 from ascend_attn.tiles.edges import DOT_DEPTH
+from ascend_attn.tiles.memory import Rows
 from ascend_attn.tiles.paging import Paging
 
 T = TypeVar("T")
@@ -71,12 +74,13 @@ def or_portable(
     return run
 
 
-def _rings(loop: Loop, width: int) -> tuple[Weighing, Sums]:
+def _rings(loop: Loop, width: int, scales: Scales) -> tuple[Weighing, Sums]:
     rows, keys, slots = loop.config.block_m, loop.step.keys, loop.step.slots
     work = Weighing(
         scores=Ring(rows, keys, slots),
         weights=Ring(rows, keys, slots),
         stats=Ring(1, rows, 2 * slots),  # One vector core reads these while the other is ahead.
+        scales=scales,
         ROWS=loop.step.rows,
         COLS=loop.step.cols,
         FEWEST_TILES=2 if loop.options.get("unit_flag") else 1,
@@ -90,12 +94,14 @@ class Scheduled:
     With `paging`, K and V are caches, and the call's `seqused_k` has their lengths.
     """
 
+    tunable = SCHEDULED
+
     def __init__(self, device: Device, call: Call, x: Inputs, paging: Paging = NO_PAGING) -> None:
         self._device, self._call, self._like, self._paging = device, call, shapes_of(x), paging
         problem = call.problem
         is_light = masks.mask_kind(problem, x.attn_mask, call.alibi) not in ("bias", "dense")
         kind = "window" if is_light else "dense"
-        shape = SCHEDULED.shape(x.q.dtype, problem.keys.widest, kind, call.lengths.typical)
+        shape = self.tunable.shape(x.q.dtype, problem.keys.widest, kind, call.lengths.typical)
         self.run = Tuned(device, shape, self._bind)
 
     def _whole(self, keys: Tensor, rows: int) -> Tensor:
@@ -104,24 +110,32 @@ class Scheduled:
         missing = 0 if self._call.page else rows - problem.keys.length
         return pad_tokens(keys, problem.layout, 0, missing) if missing > 0 else keys
 
+    def _operands(self, loop: Loop, v: Tensor) -> dict[str, Rows]:
+        lowering, like, layout = self._device.lowering, self._like, self._call.problem.layout
+        k = self._whole(like.k, loop.config.block_n)
+        keys = rows_records(
+            lowering, "BSHD" if self._call.page else layout, {"k": "whole"}, k=k, v=v
+        )
+        return rows_records(lowering, layout, {}, q=like.q) | keys
+
     def _bind_launch(self, call: Call, loop: Loop, v: Tensor) -> Launch:
         """Building the table of tasks, and then running them."""
         device, problem, like, config = self._device, call.problem, self._like, loop.config
         lowering, cores = device.lowering, device.target.cube_cores
-        shared = records.loop_records(lowering, call, loop, like)
+        shared, is_int8 = records.loop_records(lowering, call, loop, like), call.kernel == "int8"
+        if is_int8 and problem.packed:  # No tile of that K has to move back from the buffer's end.
+            shared["walk"] = shared["walk"]._replace(cols=LARGEST_INDEX)
         table = Table(2 + shared["walk"].batch.tasks // cores, loop.step.keys // config.block_n)
         walk = {"walk": shared["walk"], "paging": self._paging, "table": table}
         list_them = device.bind(list_tasks, "cube", {}, **walk)
 
-        out, k = problem.empty_outputs(like.q)[0], self._whole(like.k, config.block_n)
-        layout = "BSHD" if call.page else problem.layout
-        work, sums = _rings(loop, problem.keys.dim_v)
+        work, sums = _rings(loop, problem.keys.dim_v, Scales(SHARED=is_int8 and call.unshifted))
         launch = device.bind(
             scheduled_forward,
             "cube",
             loop.options | OWN_SCHEDULE,
-            **rows_records(lowering, problem.layout, {}, q=like.q, out=out),
-            **rows_records(lowering, layout, {"k": "whole"}, k=k, v=v),
+            **self._operands(loop, v),
+            **rows_records(lowering, problem.layout, {}, out=problem.empty_outputs(like.q)[0]),
             **walk,
             scoring=shared["scoring"],
             work=work,
@@ -130,7 +144,9 @@ class Scheduled:
         rings = {"scores": work.scores, "stats": work.stats, "values": sums.values}
         rings |= {} if call.unshifted else {"totals": sums.totals}
         kinds = {name: (ring, torch.float32) for name, ring in rings.items()}
+        kinds["scores"] = work.scores, torch.int32 if is_int8 else torch.float32
         make_rings = ring_maker(device, **kinds, weights=(work.weights, v.dtype))
+        edges = Config(config.block_m, loop.step.cols)
 
         def run(**pointers: Any) -> None:
             lse = pointers["lse"]
@@ -141,6 +157,7 @@ class Scheduled:
                 pointers["v"] = as_bf16(pointers["v"])
             else:
                 pointers["ones"] = masks.ones_table(device, lse.device, config.block_n, v.dtype)
+            pointers["edges_table"] = masks.edge_table(device, lse.device, edges)
             launch(table=entries, **make_rings(lse), **pointers)
 
         return run
@@ -156,9 +173,8 @@ class Scheduled:
             )
             launch = with_redo(device, problem, config, quick, launch)
         tables = bind_tables(device, problem, config.block_m, call.lengths)
-        edges = Config(config.block_m, loop.step.cols)
 
-        def run(x: Inputs, result: Result, **paging: Tensor | None) -> None:
+        def run(x: Inputs, result: Result, **more: Tensor | None) -> None:
             launch(
                 q=x.q,
                 k=self._whole(x.k, config.block_n),
@@ -167,10 +183,9 @@ class Scheduled:
                 lse=result[1],
                 sinks=per_head(x.sinks),
                 scoring_mask=masks.kernel_mask(x.attn_mask, problem, config),
-                edges_table=masks.edge_table(device, problem.keys.device, edges),
                 slopes=per_head(x.alibi_slopes),
                 **tables(x),
-                **paging,
+                **more,
             )
 
         return run

@@ -39,9 +39,9 @@ class Quantized(NamedTuple):
     def empty(
         cls, like: Tensor, keys: Keys, pv: str | None, masked: bool, packed: bool = False
     ) -> "Quantized":
-        """The tiles of all `packed` sequences share one batch entry."""
+        """All `packed` sequences share one batch entry. A double tile may read into its spare."""
         if packed:
-            batch, tiles = 1, keys.length // KEY_TILE + keys.batch
+            batch, tiles = 1, keys.length // KEY_TILE + keys.batch + 1
         else:
             batch, tiles = keys.batch, (keys.length + KEY_TILE - 1) // KEY_TILE
         length, dim, dim_v = tiles * KEY_TILE, padded_dim(keys.dim), padded_dim(keys.dim_v)

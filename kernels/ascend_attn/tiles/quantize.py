@@ -57,10 +57,22 @@ class Int8Values(NamedTuple):
 
 
 @helper
+def row_tops(x: tl.tensor) -> tl.tensor:
+    return larger(row_maximum(tl.abs(x)), TINY)
+
+
+@helper
+def quantize_against(
+    x: tl.tensor, tops: tl.tensor, HOW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """(int8 values, a scale per row), where each row's top becomes 127."""
+    return round_to_int8(x, (127.0 / tops)[:, None], 0, HOW), tops / 127.0
+
+
+@helper
 def quantize_rows(x: tl.tensor, HOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Symmetric absmax quantisation: (int8 values, a positive scale per row)."""
-    top = larger(row_maximum(tl.abs(x)), TINY)
-    return round_to_int8(x, (127.0 / top)[:, None], 0, HOW), top / 127.0
+    return quantize_against(x, row_tops(x), HOW)
 
 
 @helper
@@ -74,16 +86,24 @@ def _mix_four(x: tl.tensor) -> tl.tensor:
 
 
 @helper
-def rotate(x: tl.tensor) -> tl.tensor:
-    """Spread each channel evenly over 64, which flattens outliers and keeps every dot product.
+def _mix_digit(x: tl.tensor, BEFORE: tl.constexpr) -> tl.tensor:
+    """`_mix_four` on the digit that follows BEFORE values, which stays in its place.
 
-    The rows become the last axis and the stages a real loop for Ascend, which otherwise fuses the
-    reshapes into one with axes of four and pads each of them to 32 bytes.
+    The loop has one trip. Without it, Huawei's compiler fuses the reshapes of all stages into one
+    with axes of four, and pads each of them to 32 bytes.
     """
-    x = tl.trans(x)
+    for _ in range(tl.minimum(tl.num_programs(0), 1)):
+        groups = tl.reshape(x, (BEFORE, 4, x.shape[0] * x.shape[1] // BEFORE // 4))
+        x = tl.reshape(tl.sum(groups, 1)[:, None, :] * 0.5 - groups, x.shape)
+    return x
+
+
+@helper
+def rotate(x: tl.tensor) -> tl.tensor:
+    """Spread each channel evenly over 64, which flattens outliers and keeps every dot product."""
+    x = tl.trans(x)  # Ascend's vectors then run along the rows.
     if FOR_ASCEND:
-        for _ in range(3):
-            x = _mix_four(x)
+        x = _mix_digit(_mix_digit(_mix_digit(x, 1), 4), 16)
     else:
         x = _mix_four(_mix_four(_mix_four(x)))
     return tl.trans(x)

@@ -15,6 +15,7 @@ from ascend_attn.kernels.scheduled.rings import (
     wait_for_cube,
     wait_for_vector,
 )
+from ascend_attn.kernels.scheduled.scales import head_of_keys, head_of_queries, true_lse
 from ascend_attn.kernels.scheduled.table import (
     Cursor,
     Keys,
@@ -50,17 +51,25 @@ class Sums(NamedTuple):
 
 
 @helper
+def _read_step(table: Table, cursor: Cursor, walk: Walk, work: Weighing) -> Step:
+    step: Step = read_step(table, cursor)
+    return step._replace(source=head_of_keys(walk, step.task, step.source, work.scales))
+
+
+@helper
 def _multiply_keys(
-    cursor: Cursor, table: Table, q: Rows, k: Rows, walk: Walk, paging: Paging, scores: Ring
+    cursor: Cursor, table: Table, q: Rows, k: Rows, walk: Walk, paging: Paging, work: Weighing
 ) -> Cursor:
     N: tl.constexpr = walk.BLOCK_N
-    step: Step = read_step(table, cursor)
-    queries, target = load_outer(q, walk, step.task), to_write(scores, cursor.step)
+    step: Step = _read_step(table, cursor, walk, work)
+    task: Task = step.task
+    queries = load_outer(q, walk, task._replace(h=head_of_queries(walk, task, work.scales)))
+    target = to_write(work.scores, cursor.step)
     for index in range(step.tiles):
         where: Keys = find_keys(walk, paging, step, index)
         keys = load_rows(k, where.at, step.source, where.row - where.shift, where.end, N)
         products = tl.dot(queries, tl.trans(keys))
-        tl.store(part(target + index * N, scores, walk.BLOCK_M, N), products)
+        tl.store(part(target + index * N, work.scores, walk.BLOCK_M, N), products)
     send_to_vector(_SCORES)
     return advance(table, cursor, step)
 
@@ -69,7 +78,7 @@ def _multiply_keys(
 def _weigh_scores(
     cursor: Cursor, table: Table, walk: Walk, paging: Paging, scoring: Scoring, work: Weighing
 ) -> Cursor:
-    step: Step = read_step(table, cursor)
+    step: Step = _read_step(table, cursor, walk, work)
     wait_for_cube(_SCORES)
     weigh(cursor.step, step, walk, paging, scoring, work)
     send_to_cube(_WEIGHTS)
@@ -89,7 +98,7 @@ def _multiply_values(
 ) -> Cursor:
     M: tl.constexpr = walk.BLOCK_M
     N: tl.constexpr = walk.BLOCK_N
-    step: Step = read_step(table, cursor)
+    step: Step = _read_step(table, cursor, walk, work)
     source = to_read(work.weights, cursor.step)
     wait_for_vector(_WEIGHTS)
     acc, totals = tl.zeros([M, v.COLS], tl.float32), tl.zeros([M, DOT_DEPTH], tl.float32)
@@ -154,7 +163,7 @@ def scheduled_forward(
     behind: Cursor = Cursor(0, 0, 0)
     for number in range(steps):
         for _ in range(steps_due(work.scores, ahead.step, number, steps)):
-            ahead = _multiply_keys(ahead, table, q, k, walk, paging, work.scores)
+            ahead = _multiply_keys(ahead, table, q, k, walk, paging, work)
         behind = _multiply_values(behind, table, v, walk, paging, work, sums, ones)
 
     weighed: Cursor = Cursor(0, 0, 0)
@@ -174,4 +183,4 @@ def scheduled_forward(
         sink = None if sinks_ptr is None else tl.load(sinks_ptr + task.h)
         result, lse = softmax_finish(state, acc, sink, Exponent(False, scoring.exponent.SHIFT))
         store_outer(out, within_range(result, out.ptr.dtype.element_ty, scoring.exponent), task)
-        store_lse(lse_ptr, lse, walk, task)
+        store_lse(lse_ptr, true_lse(lse, work.scales, walk, task), walk, task)

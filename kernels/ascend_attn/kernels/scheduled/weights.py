@@ -8,12 +8,13 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ascend_attn.kernels.scheduled.rings import Ring, load_next_meanwhile, part, to_read, to_write
+from ascend_attn.kernels.scheduled.scales import Scales, scale_and_score
 from ascend_attn.kernels.scheduled.table import Keys, Step, find_keys
 from ascend_attn.tiles.floats import LOWEST, NEG_INF, larger, row_maximum
 from ascend_attn.tiles.paging import Paging
 from ascend_attn.tiles.records import helper
 from ascend_attn.tiles.schedule import clamp
-from ascend_attn.tiles.scoring import Scoring, score
+from ascend_attn.tiles.scoring import Scoring
 from ascend_attn.tiles.walk import Task, Tile, Walk
 
 _FULL, _CROSSED = tl.constexpr(0), tl.constexpr(1)
@@ -26,6 +27,7 @@ class Weighing(NamedTuple):
     weights: Ring
     stats: Ring
     """Each row's maximum. With no maximum, the vector cores have time for its sum instead."""
+    scales: Scales
     ROWS: tl.constexpr
     """A step of full tiles goes by so many whole rows. With `None`, it goes by columns too."""
     COLS: tl.constexpr
@@ -59,7 +61,7 @@ def _by_rows(
     for row in range(0, walk.BLOCK_M, work.ROWS):
         products = tl.load(part(source + row * KEYS, work.scores, work.ROWS, KEYS))
         some: Task = task._replace(row=task.row + row, diagonal=task.diagonal + row)
-        scores = score(products, scoring, walk, some, keys.tile, _FULL)
+        scores = scale_and_score(products, work.scales, scoring, walk, some, keys.tile, _FULL)
         top = row_maximum(scores)
         load_next_meanwhile(products)
         if scoring.mask.ptr is not None or not scoring.exponent.SCALES:
@@ -91,7 +93,7 @@ def _columns(
     else:  # The other columns may be NaN, which no added mask would remove.
         OTHER: tl.constexpr = NEG_INF if scoring.edges.WHEN == "none" else 0.0
         products = tl.load(where, tl.arange(0, work.COLS)[None, :] < tile.valid, OTHER)
-    return products, score(products, scoring, walk, step.task, tile, KIND)
+    return products, scale_and_score(products, work.scales, scoring, walk, step.task, tile, KIND)
 
 
 @helper
@@ -134,7 +136,7 @@ def _by_columns(
     if scoring.exponent.SHIFT == "none":
         tl.store(stats + tl.arange(0, M), tl.sum(lanes, 1))
     for col in range(end, tl.maximum(step.tiles, work.FEWEST_TILES) * N, work.COLS):
-        _store(target + col, work.weights, tl.full([M, work.COLS], 0.0, target.dtype.element_ty))
+        _store(target + col, work.weights, tl.full([M, work.COLS], zero, tl.float32))
 
 
 @helper

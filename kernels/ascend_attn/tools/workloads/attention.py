@@ -14,7 +14,7 @@ import ascend_attn
 from ascend_attn.api.arguments import Precision
 from ascend_attn.config.shapes import DTYPES, MASKS, TUNABLES, ShapeClass
 from ascend_attn.launchers.flash import FLASH, SPARSE
-from ascend_attn.launchers.int8 import INT8
+from ascend_attn.launchers.int8 import INT8, INT8_SCHEDULED
 from ascend_attn.launchers.quantize import QUANTIZE
 from ascend_attn.launchers.scheduled import SCHEDULED
 from ascend_attn.tools import reference
@@ -147,7 +147,9 @@ class Attention(Workload):
         if self.op in _EXACT:
             precision: Precision = "fast" if "fast" in self.features else "exact"
             return functools.partial(ascend_attn.flash_attention, precision=precision)
-        is_float = self.op == INT8["float"].name or "float_pv" in self.features
+        is_float = (
+            self.op in (INT8["float"].name, INT8_SCHEDULED.name) or "float_pv" in self.features
+        )
         return functools.partial(ascend_attn.int8_attention, pv="float" if is_float else "int8")
 
     def prepare(self, device: torch.device, values: bool = True) -> Callable[[], Any]:

@@ -7,26 +7,27 @@ from typing import Any
 import torch
 
 import ascend_attn
-from ascend_attn.config.shapes import DTYPES, ShapeClass
+from ascend_attn.config.shapes import DTYPES, TUNABLES, ShapeClass
+from ascend_attn.launchers.int8 import INT8_SCHEDULED
 from ascend_attn.launchers.scheduled import SCHEDULED
 from ascend_attn.tools import reference
-from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, Attention
+from ascend_attn.tools.workloads.attention import FAST_TOLERANCE, INT8_TOLERANCE, Attention
 from ascend_attn.tools.workloads.base import Floor, Size, Suite, Workload
 from ascend_attn.tools.workloads.serving import Cached
 
 _HEAVY = {"softcap", "alibi", "bool_mask", "float_mask", "query_mask"}
 
 
-def _shape(dtype: str, size: Size, features: tuple[str, ...]) -> ShapeClass:
+def _shape(op: str, dtype: str, size: Size, features: tuple[str, ...]) -> ShapeClass:
     kind = "dense" if _HEAVY & set(features) else "window"
-    return SCHEDULED.shape(DTYPES[dtype], size.dim, kind, size.len_k)
+    return TUNABLES[op].shape(DTYPES[dtype], size.dim, kind, size.len_k)
 
 
 @dataclass(frozen=True)
 class Batched(Attention):
     @property
     def shape(self) -> ShapeClass:
-        return _shape(self.dtype, self.size, self.features)
+        return _shape(self.op, self.dtype, self.size, self.features)
 
     def small(self) -> "Batched":
         """A long one has a step of full tiles, and then one with an edge."""
@@ -51,6 +52,8 @@ class Packed(Batched):
         more: dict[str, Any] = {"precision": "fast"} if "fast" in self.features else {}
         longest = self.size.len_k
         attend: Any = ascend_attn.flash_attention_varlen
+        if self.op == INT8_SCHEDULED.name:
+            attend = ascend_attn.int8_attention_varlen
         return attend(*tensors, **options, **more, max_seqlen_k=longest)
 
     def prepare(self, device: torch.device, values: bool = True) -> Any:
@@ -63,6 +66,8 @@ class Packed(Batched):
         exact, _ = reference.packed_attention(*tensors, **options)
         if "fast" in self.features:
             return reference.relative_error(out, exact) / FAST_TOLERANCE
+        if self.op == INT8_SCHEDULED.name:
+            return reference.relative_error(out, exact) / INT8_TOLERANCE
         plain, _ = reference.packed_attention(*tensors, **options, dtype=out.dtype)
         return reference.error_share(out, plain, exact)
 
@@ -71,7 +76,7 @@ class Packed(Batched):
 class Prefill(Cached):
     @property
     def shape(self) -> ShapeClass:
-        return _shape(self.dtype, self.size, self.features)._replace(length="long")
+        return _shape(self.op, self.dtype, self.size, self.features)._replace(length="long")
 
 
 class ScheduledSuite(Suite):
@@ -126,4 +131,31 @@ class ScheduledSuite(Suite):
         return Floor(both_vector_cores=True, multibuffered=True)
 
 
-SUITES = [ScheduledSuite(SCHEDULED)]
+class ScheduledInt8Suite(ScheduledSuite):
+    def variants(self, shape: ShapeClass) -> Iterable[Workload]:
+        length = 333 if shape.length == "short" else 1101
+        size = Size(1, 2, 1, length, length, shape.head_dim)
+        mask = "bool_mask" if shape.mask == "dense" else "key_mask"
+        yield Batched(shape.op, shape.dtype, size, ("causal", "window", mask))
+
+    def cases(self) -> Iterator[Workload]:
+        op = INT8_SCHEDULED.name
+        # These share their kernels. They end around a step's edge, and a hot query forces a redo.
+        for len_k in (2048, 2049, 2303, 4200):
+            yield Batched(op, "bf16", Size(1, 2, 1, 130, len_k, 128), ("junk",))
+        yield Batched(op, "bf16", Size(1, 1, 1, 130, 2100, 128), ("junk", "hot_queries"))
+        yield Batched(op, "bf16", Size(3, 5, 1, 130, 2100, 128), ("junk",))
+        for len_q, len_k, dim, dtype, *features in (
+            (130, 77, 128, "bf16", "junk"),
+            (2300, 2100, 64, "fp16", "causal", "bottom_right", "bshd"),
+            (300, 7000, 72, "bf16", "window", "bottom_right", "key_mask"),
+            (130, 1300, 128, "bf16", "float_mask"),
+            (130, 2100, 256, "bf16", "causal", "bottom_right", "narrow_v"),
+            (300, 2700, 128, "bf16", "blocks", "junk"),
+        ):
+            size = Size(1, 2, 1, int(len_q), int(len_k), int(dim))  # type: ignore[call-overload]
+            yield Batched(op, str(dtype), size, tuple(map(str, features)))
+        yield Packed(op, "bf16", Size(1, 2, 1, 300, 2400, 128), ("causal", "bottom_right"))
+
+
+SUITES = [ScheduledSuite(SCHEDULED), ScheduledInt8Suite(INT8_SCHEDULED)]

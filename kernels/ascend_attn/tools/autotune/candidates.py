@@ -34,6 +34,8 @@ def ascend_rounds(shape: ShapeClass, has_dot: bool, floor: Floor) -> list[list[C
     tiles = list(itertools.product(tunable.block_m, tunable.block_n))
     tiles = [(m, n) for m, n in tiles if m >= floor.block_m and n >= floor.block_n]
     if family(shape.op) == "scheduled":  # It has few tiles, and all of them overlap their work.
+        if shape.op.removesuffix("_scheduled") in _FORWARD:  # The accumulator has to fit, as below.
+            tiles = [(m, n) for m, n in tiles if 2 * m * shape.head_dim * 4 <= _L0C_BYTES]
         return [[Config(m, n) for m, n in tiles]]
     if has_dot:
         # The scores must fit L0C and a row of biases the cube's 1 KB table. The accumulator lives

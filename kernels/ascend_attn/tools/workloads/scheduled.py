@@ -128,7 +128,7 @@ class ScheduledSuite(Suite):
         yield prefill(40, 1400, 16, "ragged", "window", "sinks")
 
     def floor(self, shape: ShapeClass) -> Floor:
-        return Floor(both_vector_cores=True, multibuffered=True)
+        return Floor(True, multibuffered=True, block_m=128 if shape.head_dim <= 128 else 0)
 
 
 class ScheduledInt8Suite(ScheduledSuite):

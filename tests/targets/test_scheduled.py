@@ -145,7 +145,7 @@ def test_after_warmup_no_hand_scheduled_call_compiles(options):
     with Counting(PARTS["Ascend910B3"]).active() as npu:
         ascend_attn.warmup(flash_attention, *empty(1, 16, 9, 9), **options)
         warm = npu.compiled
-        for len_k in (77, 300, 600, 1024, 5000):
+        for len_k in (256, 300, 600, 1024, 5000):
             npu.launches.clear()
             flash_attention(*empty(1, 16, 5000, len_k), **options)
             assert "scheduled_forward" in {x.kernel for x in npu.launches}
@@ -216,6 +216,14 @@ def test_any_scale_and_masks_that_hide_whole_steps(npu):
     check_flash(q, k, v, mask, scale=0.1)
     for scale in (0.0, -0.1):
         check_flash(q, k, v, mask, scale=scale)
+
+
+@pytest.mark.emulated
+def test_fast_with_a_sink_for_each_of_more_heads_than_cores(npu):
+    tensors, sinks = qkv(130, 1100, 64, heads=5, dtype=BF16), torch.arange(5.0) * 3
+    out = flash_attention(*tensors, sinks=sinks, precision="fast")
+    exact, _ = reference.attention(*tensors, sinks=sinks)
+    assert reference.relative_error(out, exact) <= FAST_TOLERANCE
 
 
 @pytest.mark.emulated

@@ -166,10 +166,10 @@ def _gains(call: Call) -> bool:
         return problem.len_q >= FEWEST_PREFILL_TOKENS * problem.keys.batch
     if problem.packed:
         return call.lengths.typical >= 256
-    tasks = problem.heads * -(-problem.len_q // 128)
-    return problem.keys.length >= 2048 or tasks >= (
-        80 if problem.right is None else MOST_PORTABLE_TASKS
-    )
+    tasks, keys = problem.heads * -(-problem.len_q // 128), problem.keys.length
+    if problem.right is None:
+        return keys >= 2048 or tasks >= (32 if keys >= 1024 else 80)
+    return keys >= 2048 or (keys >= 256 and tasks >= MOST_PORTABLE_TASKS)
 
 
 def _keeps_unit_flag(call: Call, config: Config) -> bool:

@@ -181,6 +181,8 @@ def scheduled_forward(
         if scoring.exponent.SCALES:
             state = state._replace(top=state.top * scoring.shaping.scale)
         sink = None if sinks_ptr is None else tl.load(sinks_ptr + task.h)
+        if sinks_ptr is not None and scoring.exponent.SHIFT == "none":
+            sink += state.total * 0.0  # Its exponential must not be a scalar's.
         result, lse = softmax_finish(state, acc, sink, Exponent(False, scoring.exponent.SHIFT))
         store_outer(out, within_range(result, out.ptr.dtype.element_ty, scoring.exponent), task)
         store_lse(lse_ptr, true_lse(lse, work.scales, walk, task), walk, task)

@@ -10,6 +10,8 @@ These rules keep a kernel from hanging or racing. `launchers.rings` holds those 
   was read. So no flag is ever set more than SLOTS times ahead, where 16 times freeze the chip.
 - A ring has one pointer to write and one to read. With a single pointer, the compiler silently
   uses only one vector core.
+- No float arithmetic is done on a scalar that varies. Both vector cores would store the result in
+  one place of the compiler's workspace.
 - No ring is written in place of another. The two vector cores divide tiles of different heights
   differently, and would race.
 """

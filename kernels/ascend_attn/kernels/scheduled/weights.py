@@ -97,6 +97,20 @@ def _columns(
 
 
 @helper
+def _clear_columns(step: Step, walk: Walk, paging: Paging) -> tl.tensor:
+    """How many columns, from the step's first, no edge crosses."""
+    clear = step.full * walk.BLOCK_N
+    if walk.first is None:  # The start of the next tile may be clear too.
+        index = tl.minimum(step.full, step.tiles - 1)
+        keys: Keys = find_keys(walk, paging, step, index)
+        seen = keys.tile.valid
+        if walk.last is not None:
+            seen = tl.minimum(seen, step.task.diagonal + walk.last + 1 - keys.tile.col)
+        clear = index * walk.BLOCK_N + tl.maximum(seen, 0)
+    return clear
+
+
+@helper
 def _by_columns(
     number: tl.tensor, step: Step, walk: Walk, paging: Paging, scoring: Scoring, work: Weighing
 ) -> None:
@@ -106,10 +120,8 @@ def _by_columns(
     source, target = to_read(work.scores, number), to_write(work.weights, number)
     stats = to_write(work.stats, number)
     last: Keys = find_keys(walk, paging, step, step.tiles - 1)
-    full, valid = step.full * N, (step.tiles - 1) * N + tl.maximum(last.tile.valid, 0)
-    end = tl.cdiv(valid, work.COLS) * work.COLS
-    if scoring.edges.WHEN == "none":  # Then all but the end of the keys' tail is full too.
-        full = tl.where(step.full == step.tiles - 1, valid // work.COLS * work.COLS, full)
+    full = _clear_columns(step, walk, paging) // work.COLS * work.COLS
+    end = (step.tiles - 1) * N + tl.cdiv(tl.maximum(last.tile.valid, 0), work.COLS) * work.COLS
     zero = tl.minimum(number, 0).to(tl.float32)  # The compiler keeps a second tile for a constant.
     if scoring.exponent.SHIFT == "none":
         lanes, top = tl.full([M, work.COLS], zero, tl.float32), None

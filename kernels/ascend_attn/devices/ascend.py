@@ -22,7 +22,7 @@ from ascend_attn.devices.releases import (
     compiler_release,
     without_suffix,
 )
-from ascend_attn.tiles.vendor import FOR_ASCEND
+from ascend_attn.tiles.vendor import FOR_ASCEND, HINTS_BUFFERS
 from ascend_attn.version import __version__
 
 ND = 2
@@ -57,7 +57,7 @@ def ascend_target(name: str, cube_cores: int, vector_cores: int, compiler: str =
         to_float="native",
         to_int="saturate",
         # With that hint, compiler 1.1.0 gives up pipelining the loop.
-        loads_ahead=FOR_ASCEND.value and compiler == NEWEST,
+        loads_ahead=FOR_ASCEND.value and HINTS_BUFFERS.value and compiler == NEWEST,
         schedules=compiler != OLDEST and chips.is_a2_or_a3(name),
         options=() if compiler == OLDEST else _PIPELINING,
     )

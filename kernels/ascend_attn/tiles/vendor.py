@@ -4,9 +4,15 @@ import importlib.util
 import types
 from typing import Any
 
+import triton
 import triton.language as tl
 
 FOR_ASCEND = tl.constexpr(importlib.util.find_spec("triton.backends.ascend") is not None)
+HINTS_BUFFERS = tl.constexpr(triton.__version__.startswith("3.2"))
+"""Whether a tile may ask for a second buffer.
+
+With that hint, the compiler inside Triton-Ascend 3.6 uses only one vector core, and overflows.
+"""
 
 
 def _or_none(home: types.ModuleType) -> Any:

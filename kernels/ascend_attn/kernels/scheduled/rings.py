@@ -21,7 +21,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ascend_attn.tiles.records import helper
-from ascend_attn.tiles.vendor import ascend
+from ascend_attn.tiles.vendor import HINTS_BUFFERS, ascend
 
 
 class Ring(NamedTuple):
@@ -93,4 +93,5 @@ def load_next_meanwhile(loaded: tl.tensor) -> None:
 
     Before the tile's first use, or on a computed tile, the hint leaves only one vector core.
     """
-    ascend.compile_hint(loaded, "hivm.multi_buffer", 2)
+    if HINTS_BUFFERS:
+        ascend.compile_hint(loaded, "hivm.multi_buffer", 2)

@@ -96,6 +96,12 @@ EXAMPLES = {
     "wide_operand": Example(
         {"a": (16, 128), "b": (200, 128)}, {"rows": 200}, lambda a, b: padded(a @ b.T, 256)
     ),
+    "scalar_product": Example(
+        {"a": ONE, "x": ONE, "row": (8,)},
+        {"trips": 7},
+        lambda a, x, row: torch.stack([a @ a, x * (row[1:] @ row[:-1])]),
+        {"disable_auto_inject_block_sync": True},
+    ),
 }
 
 

@@ -16,11 +16,7 @@ from ascend_attn.api.serving import mla_attention, paged_attention
 from ascend_attn.devices import Device, gate
 from ascend_attn.launchers.decode import FEWEST_KEYS, MOST_QUERIES
 from ascend_attn.launchers.flash import FLASH
-from ascend_attn.launchers.loop import (
-    FEWEST_PREFILL_TOKENS,
-    FEWEST_UNSHIFTED_KEYS,
-    MOST_PORTABLE_TASKS,
-)
+from ascend_attn.launchers.loop import FEWEST_UNSHIFTED_KEYS
 from ascend_attn.launchers.masks import compact, mask_form
 from ascend_attn.launchers.merge import bind_merge
 from ascend_attn.launchers.paged import LONG_ROWS
@@ -62,9 +58,6 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     lengths = sorted({max(least, 2) for _, least in FLASH.lengths + SCHEDULED.lengths} | edges)
     sizes = [(MOST_QUERIES + 1, len_k) for len_k in lengths]
     sizes += [(len_q, FEWEST_KEYS) for len_q in (1, 2, MOST_QUERIES)]  # On the paged kernel.
-    if devices.of(given["q"].device).lowering.schedules:  # Many queries gain from that, too.
-        len_q = 128 * -(-MOST_PORTABLE_TASKS // max(given["q"].shape[3 - axis], 1))
-        sizes += [(len_q, len_k) for len_k in (2, 255, *(n for _, n in SCHEDULED.lengths[1:]))]
     if mask_form(mask) in ("dense", "query"):
         # With one query it is a key mask, and with one key a query mask.
         sizes += [(2, 1), (MOST_QUERIES + 1, 1), *((1, len_k) for len_k in (1, *lengths))]
@@ -91,7 +84,7 @@ def _other_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     batch = len(lengths)
     call = {name: x for name, x in given.items() if name != "out"}
     call["cache_seqlens"] = torch.zeros_like(lengths)
-    for tokens in (1, 2, TOKENS[-1], LONG_ROWS, FEWEST_PREFILL_TOKENS):
+    for tokens in (1, 2, TOKENS[-1], LONG_ROWS):
         queries = {
             name: _resized(_resized(x[None] if is_ragged else x, 1, tokens), 0, batch)
             for name, x in given.items()

@@ -20,8 +20,6 @@ from ascend_attn.tiles.softmax import Exponent
 Kernel = Literal["flash", "int8", "backward_q", "backward_kv"]
 FEWEST_UNSHIFTED_KEYS = {"flash": 1024, "int8": 2048}
 """With fewer keys, the launches of a redo cost more than the maximum does."""
-FEWEST_PREFILL_TOKENS = 32
-MOST_PORTABLE_TASKS = 128
 _FEWEST_DECODE_KEYS = 32768  # Over all requests and heads of the cache.
 _L0C_BYTES = 128 * 1024
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -163,13 +161,13 @@ def _gains(call: Call) -> bool:
     """
     problem = call.problem
     if call.page:
-        return problem.len_q >= FEWEST_PREFILL_TOKENS * problem.keys.batch
+        return problem.len_q >= 32 * problem.keys.batch
     if problem.packed:
         return call.lengths.typical >= 256
     tasks, keys = problem.heads * -(-problem.len_q // 128), problem.keys.length
     if problem.right is None:
         return keys >= 2048 or tasks >= (32 if keys >= 1024 else 80)
-    return keys >= 2048 or (keys >= 256 and tasks >= MOST_PORTABLE_TASKS)
+    return keys >= 2048 or (keys >= 256 and tasks >= 128)
 
 
 def _keeps_unit_flag(call: Call, config: Config) -> bool:

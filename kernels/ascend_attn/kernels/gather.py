@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from ascend_attn.tiles.floats import NEG_INF
-from ascend_attn.tiles.memory import Rows, load_rows, store_rows, vector_at
+from ascend_attn.tiles.memory import Rows, load_rows, store_rows
 from ascend_attn.tiles.paging import Paging
 from ascend_attn.tiles.records import Indices, helper, kernel
 from ascend_attn.tiles.schedule import clamp
@@ -32,6 +32,14 @@ class Picks(NamedTuple):
     """The sides of the window."""
     ptr: Indices = None
     starts_ptr: Indices = None
+
+
+class Copy(NamedTuple):
+    latent: Rows
+    rope: Rows
+    length: tl.int32
+    """The keys of each query. They fill whole tasks."""
+    bias_ptr: tl.tensor = None
 
 
 class Query(NamedTuple):
@@ -90,56 +98,128 @@ def _load_keys(x: Rows, page: tl.tensor, row: tl.tensor, is_kept: tl.tensor) -> 
     return tl.load(where, is_kept & (cols < x.WIDTH), 0.0)
 
 
+class Tiles(NamedTuple):
+    """Some of a task's keys."""
+
+    latent: tl.tensor
+    rope: tl.tensor
+
+
+@helper
+def _find_pick(
+    picks: Picks, paging: Paging, query: Query, number: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    picked = tl.load(picks.ptr + query.at + tl.minimum(number, picks.count - 1))
+    page, row, is_kept = _find_keys(paging, query, picked)
+    return page, row, (is_kept & (number < picks.count)).to(tl.int32)
+
+
+@helper
+def _put_row(tile: tl.tensor, row: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return ascend.insert_slice(tile, row, [place, 0], row.shape, [1, 1])
+
+
 @helper
 def _put_key(
-    tile: tl.tensor, place: tl.tensor, x: Rows, page: tl.tensor, row: tl.tensor
-) -> tl.tensor:
-    key = load_rows(x, page, 0, row, row + 1, 1)
-    return ascend.insert_slice(tile, key, [place, 0], [1, x.COLS], [1, 1])
+    tiles: Tiles, place: tl.tensor, latent: Rows, rope: Rows, page: tl.tensor, row: tl.tensor
+) -> Tiles:
+    return Tiles(
+        _put_row(tiles.latent, load_rows(latent, page, 0, row, row + 1, 1), place),
+        _put_row(tiles.rope, load_rows(rope, page, 0, row, row + 1, 1), place),
+    )
+
+
+@helper
+def _zeros(copy: Copy, ROWS: tl.constexpr) -> Tiles:
+    KIND: tl.constexpr = copy.latent.ptr.dtype.element_ty
+    return Tiles(tl.zeros([ROWS, copy.latent.COLS], KIND), tl.zeros([ROWS, copy.rope.COLS], KIND))
+
+
+@helper
+def _store(copy: Copy, tiles: Tiles, bias: tl.tensor, token: tl.tensor, col: tl.tensor) -> None:
+    ROWS: tl.constexpr = bias.shape[0]
+    store_rows(copy.latent, tiles.latent, token, 0, col, col + ROWS)
+    store_rows(copy.rope, tiles.rope, token, 0, col, col + ROWS)
+    tl.store(
+        copy.bias_ptr + (tl.cast(token, tl.int64) * copy.length + col) + tl.arange(0, ROWS), bias
+    )
+
+
+@helper
+def _drop(
+    tiles: Tiles, picks: Picks, paging: Paging, query: Query, col: tl.tensor, rows: tl.tensor
+) -> tuple[Tiles, tl.tensor]:
+    """Clear the dropped keys among the first `rows`. Returns the bias too."""
+    latent, rope = tiles.latent, tiles.rope
+    bias = tl.zeros([latent.shape[0]], tl.float32)
+    for place in range(rows):
+        _, _, is_kept = _find_pick(picks, paging, query, col + place)
+        if is_kept == 0:
+            latent = _put_row(latent, tl.zeros([1, latent.shape[1]], latent.dtype), place)
+            rope = _put_row(rope, tl.zeros([1, rope.shape[1]], rope.dtype), place)
+            bias = ascend.insert_slice(bias, tl.full([1], NEG_INF, tl.float32), [place], [1], [1])
+    return Tiles(latent, rope), bias
+
+
+@helper
+def _copy_by_row(
+    latent: Rows,
+    rope: Rows,
+    copy: Copy,
+    picks: Picks,
+    paging: Paging,
+    query: Query,
+    token: tl.tensor,
+    col: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    """A load into a tile waits for the one before. So two tiles take turns, with no branch."""
+    upper: Tiles = _zeros(copy, HALF)
+    lower: Tiles = _zeros(copy, HALF)
+    kept = 0
+    for place in range(clamp(picks.count - col, 0, HALF)):
+        page, row, is_kept = _find_pick(picks, paging, query, col + place)
+        upper = _put_key(upper, place, latent, rope, page, row)
+        page, row, is_also_kept = _find_pick(picks, paging, query, col + HALF + place)
+        lower = _put_key(lower, place, latent, rope, page, row)
+        kept += is_kept + is_also_kept
+    doubted = tl.where(kept < 2 * HALF, HALF, 0)
+    upper, bias = _drop(upper, picks, paging, query, col, doubted)
+    _store(copy, upper, bias, token, col)
+    lower, bias = _drop(lower, picks, paging, query, col + HALF, doubted)
+    _store(copy, lower, bias, token, col + HALF)
 
 
 @kernel
 def gather_keys(
     latent: Rows,
     rope: Rows,
-    latent_copy: Rows,
-    rope_copy: Rows,
-    bias_ptr: tl.tensor,
+    copy: Copy,
     picks: Picks,
     paging: Paging,
     first: tl.int32,
     tokens: tl.int32,
-    blocks: tl.int32,
     ROWS: tl.constexpr,
     BY_ROW: tl.constexpr,
 ) -> None:
-    """A task is ROWS picks of one of `tokens` queries from `first` on. A copy has `blocks` of them.
+    """A task is ROWS picks of one of `tokens` queries from `first` on.
 
     A program's tasks are neighbours, so that a request's table stays in its cache. With BY_ROW each
     key is a transfer of its own, since Ascend would take a tile of addresses element by element.
     """
+    blocks = copy.length // ROWS
     each = tl.cdiv(tokens * blocks, tl.num_programs(0))
     start = tl.program_id(0) * each
     for task in range(start, tl.minimum(start + each, tokens * blocks)):
         token, col = task // blocks, task % blocks * ROWS
         query: Query = _find_query(picks, paging, first + token)
-        source, lanes = picks.ptr + query.at + col, tl.arange(0, ROWS)
         if BY_ROW:
-            latents = tl.zeros([ROWS, latent_copy.COLS], latent.ptr.dtype.element_ty)
-            ropes = tl.zeros([ROWS, rope_copy.COLS], rope.ptr.dtype.element_ty)
-            bias = tl.full([ROWS], NEG_INF, tl.float32)
-            for place in range(tl.minimum(picks.count - col, ROWS)):
-                page, row, is_kept = _find_keys(paging, query, tl.load(source + place))
-                if is_kept:
-                    latents = _put_key(latents, place, latent, page, row)
-                    ropes = _put_key(ropes, place, rope, page, row)
-                    bias = ascend.insert_slice(bias, tl.zeros([1], tl.float32), [place], [1], [1])
+            _copy_by_row(latent, rope, copy, picks, paging, query, token, col, ROWS // 2)
         else:
-            picked = tl.load(source + lanes, lanes < picks.count - col, -1)
+            lanes = tl.arange(0, ROWS)
+            picked = tl.load(picks.ptr + query.at + col + lanes, lanes < picks.count - col, -1)
             page, row, is_kept = _find_keys(paging, query, picked[:, None])
-            latents = _load_keys(latent, page, row, is_kept)
-            ropes = _load_keys(rope, page, row, is_kept)
-            bias = tl.reshape(tl.where(is_kept, 0.0, NEG_INF), (ROWS,))
-        store_rows(latent_copy, latents, token, 0, col, col + ROWS)
-        store_rows(rope_copy, ropes, token, 0, col, col + ROWS)
-        tl.store(vector_at(bias_ptr, task, ROWS), bias)
+            tiles: Tiles = Tiles(
+                _load_keys(latent, page, row, is_kept), _load_keys(rope, page, row, is_kept)
+            )
+            _store(copy, tiles, tl.reshape(tl.where(is_kept, 0.0, NEG_INF), (ROWS,)), token, col)

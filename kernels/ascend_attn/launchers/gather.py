@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ascend_attn.config.shapes import Config, Tunable
 from ascend_attn.devices import Device
-from ascend_attn.kernels.gather import Picks, gather_keys
+from ascend_attn.kernels.gather import Copy, Picks, gather_keys
 from ascend_attn.launchers.plan import Tuned
 from ascend_attn.launchers.strides import round_up, rows_records
 from ascend_attn.problems.checks import MOST_TOKENS
@@ -17,7 +17,7 @@ from ascend_attn.problems.requests import Requests
 from ascend_attn.tiles.paging import Paging
 
 GATHER = Tunable(
-    "gather_keys", block_m=(8, 16, 32, 64), head_dims=(512,), masks=("none",), lengths=(("any", 0),)
+    "gather_keys", block_m=(16, 32, 64), head_dims=(512,), masks=("none",), lengths=(("any", 0),)
 )
 _WHOLE_TILES = 128  # A copy's length is a multiple of this.
 _WIDEST_WINDOW = 4 * MOST_TOKENS
@@ -46,8 +46,10 @@ def plan_gather(
     tensors = {name: with_heads(t) for name, t in tensors.items()}
     loads = dict.fromkeys(("latent", "rope"), "whole")
     rows = rows_records(device.lowering, "BSHD", loads, **tensors)
-    for name in ("latent_copy", "rope_copy"):  # Ascend can put a key only at a block of 32 bytes.
-        rows[name] = rows[name]._replace(COLS=round_up(rows[name].COLS, 16))
+    # Ascend can put a key into a tile only at a block of 32 bytes.
+    own = (rows.pop(name) for name in ("latent_copy", "rope_copy"))
+    latent_rows, rope_rows = (t._replace(COLS=round_up(t.COLS, 16)) for t in own)
+    copy = Copy(latent_rows, rope_rows, bias.shape[1])
     left, right = (
         _WIDEST_WINDOW if side is None else min(side, _WIDEST_WINDOW)
         for side in (problem.left, problem.right)
@@ -64,11 +66,11 @@ def plan_gather(
             "vector",
             dict(config.options),
             **rows,
+            copy=copy,
             picks=picks,
             paging=paging,
             first=0,
             tokens=0,
-            blocks=bias.shape[1] // config.block_m,
             ROWS=config.block_m,
             BY_ROW=device.lowering.on_cube,
         )
@@ -79,8 +81,8 @@ def plan_gather(
         launch(
             latent=x.k_cache,
             rope=x.rope_cache,
-            latent_copy=copies[0],
-            rope_copy=copies[1],
+            copy_latent=copies[0],
+            copy_rope=copies[1],
             bias=copies[2],
             picks=x.indices,
             starts=x.cu_seqlens_q,

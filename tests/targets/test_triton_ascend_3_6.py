@@ -3,13 +3,15 @@
 Only CANN's parts are replaced: the driver, and the last two programs, which make the binary.
 """
 
+import os
 import platform
+from pathlib import Path
 
 import pytest
 import torch
 import triton
 
-from ascend_attn import devices
+from ascend_attn import devices, flash_attention
 from ascend_attn.devices import ascend, gate
 from ascend_attn.tools import workloads
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
@@ -17,6 +19,7 @@ from ascend_attn.tools.toolchain.standin import Driver
 
 pytestmark = pytest.mark.triton_ascend_3_6
 WRITES_AN_OBJECT = """#!/bin/sh
+case "$1" in *_aiv.ll) cp "$1" "$ASCEND_HOME_PATH/vector.ll"; esac
 while [ $# -gt 0 ]; do case "$1 $2" in -o*.o) echo binary > "$2"; esac; shift; done
 """
 
@@ -80,3 +83,12 @@ def test_the_main_kernels_compile_and_launch_directly(op, cann, monkeypatch):
     direct = launches(through_triton=False)
     monkeypatch.setattr(ascend, "_TAKES_CONSTEXPRS", {})
     assert direct == launches(through_triton=True) != []
+
+
+def test_the_factors_of_a_bool_mask_are_not_folded_into_inf(cann):
+    """A kept score's 0 would become NaN."""
+    q, k, v = torch.empty(3, 1, 1, 300, 64, dtype=torch.bfloat16)
+    with devices.using(ascend.AscendDevice(0, cann)), gate.using("portable"):
+        flash_attention(q, k, v, torch.ones(300, 300, dtype=torch.bool))
+    code = Path(os.environ["ASCEND_HOME_PATH"], "vector.ll").read_text()
+    assert "half 0xH7BFF" in code and "half 0xH7C00" not in code

@@ -94,7 +94,8 @@ def as_bias(values: tl.tensor) -> tl.tensor:
     if values.dtype != tl.int8:
         bias = values.to(tl.float32)
     elif FOR_ASCEND:  # Its conversion passes through fp16, where arithmetic takes half the time.
-        bias = ((values.to(tl.float16) - 1.0) * _HUGE_HALF * _HUGE_HALF).to(tl.float32)
+        # Two factors in a row would be folded into inf by compiler 2.1, and turn a 0 into NaN.
+        bias = ((values.to(tl.float16) * _HUGE_HALF - _HUGE_HALF) * _HUGE_HALF).to(tl.float32)
     else:
         bias = (values.to(tl.float32) * _HUGE - _HUGE) * _HUGE
     return bias

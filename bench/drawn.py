@@ -236,7 +236,7 @@ def _sparse_int8(dice: _Dice) -> Workload:
 def _sparse_backward(dice: _Dice) -> Workload:
     features = dice.common() + dice.biases() + dice.some(dropout=0.25)
     features += dice.mask_with_gradient(0.3) or dice.mask(0.4)
-    size = dice.attention(dice.dim(1, 512), least=2, backward=True)
+    size = dice.attention(dice.dim(1, 512), least=8, backward=True)
     return Backward(BACKWARD_Q.name, dice.dtype(), size, features + dice.blocks(1))
 
 
@@ -254,7 +254,8 @@ def _training(op: str, *more: str, mask_gradient: bool = False) -> Callable[[_Di
             features += dice.mask(0.4) or dice.one(0.3, "packed")
         if op != DROPOUT.name:
             features += dice.some(dropout=0.15)
-        size = dice.attention(dice.dim(1, 512), least=2, backward=op != DROPOUT.name)
+        # If each row sees one key, dQ is exactly 0 and has no tolerance.
+        size = dice.attention(dice.dim(1, 512), least=8, backward=op != DROPOUT.name)
         return Backward(op, dice.dtype(), size, features)
 
     return draw

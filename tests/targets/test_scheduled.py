@@ -288,3 +288,16 @@ def test_prefill_masks_bad_pages_and_ignores_junk(npu, left):
         )
         assert_as_good_as_plain(out[None, own], plain, exact)
         assert (lse[None, :, own] - exact_lse).abs().max() <= LSE_ERROR[BF16]
+
+
+@pytest.mark.emulated
+def test_the_launches_of_a_call_replay_with_other_lengths(npu):
+    """As a captured graph replays them: nothing on the host may depend on the lengths."""
+    q, k, v = torch.randn(3, 1400, 2, 128).to(BF16)
+    starts = torch.tensor([0, 5, 10, 1400], dtype=torch.int32)
+    out = flash_attention_varlen(q, k, v, starts, starts, causal=True)
+    captured = list(npu.launches)
+    starts[1:3] = torch.tensor([1100, 1230])
+    for launch in captured:
+        npu.on_launch(launch)
+    assert_same_bits(out, flash_attention_varlen(q, k, v, starts, starts, causal=True))

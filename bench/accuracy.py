@@ -1,6 +1,7 @@
 """Int8 error on every layer of real models, beside the peers that are installed, and perplexity."""
 
 import argparse
+import contextlib
 import json
 import math
 import statistics
@@ -8,9 +9,12 @@ from pathlib import Path
 
 import peers
 import torch
+from torch import Tensor
 
 import ascend_attn
 from ascend_attn import devices
+from ascend_attn.devices import gate
+from ascend_attn.testing import emulate
 from ascend_attn.tools import activations, reference
 from ascend_attn.tools.activations import Layer
 from ascend_attn.tools.cli.common import table
@@ -22,6 +26,7 @@ TEXT_MODELS = (
     "google-bert/bert-base-uncased",
 )
 VISION_MODEL = "google/vit-base-patch16-224"
+SCHEDULED = "int8, hand-scheduled"
 RIVALS = {
     "int8, int8 PV": "comfy-kitchen",
     "int8, float PV": "SageAttention 1",
@@ -49,18 +54,25 @@ def save_layers(folder: Path) -> None:
         torch.save(saved, folder / f"{name.partition('/')[2]}.pt")
 
 
-def layer_errors(layer: Layer, device: torch.device) -> dict[str, float]:
+def hand_scheduled(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """Ascend's default for long calls. Where there is no NPU, the emulator runs it."""
+    with emulate() if q.is_cpu else contextlib.nullcontext(), gate.using("scheduled"):
+        return ascend_attn.int8_attention(q, k, v, causal=causal)
+
+
+def layer_errors(
+    layer: Layer, device: torch.device, kernels: dict[str, peers.Attend]
+) -> dict[str, float]:
     q, k, v = (x.to(device, torch.bfloat16) for x in (layer.q, layer.k, layer.v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     exact, _ = reference.attention(q, k, v, causal=layer.causal)
     return {
         name: reference.relative_error(attend(q, k.clone(), v, layer.causal), exact)
-        for name, attend in peers.available().items()
-        if name in (*RIVALS, *RIVALS.values())
+        for name, attend in kernels.items()
     }
 
 
-def summary(name: str, layers: list[dict[str, float]]) -> list[str | None]:
+def summary(name: str, layers: list[dict[str, float]], rivals: dict[str, str]) -> list[str | None]:
     """Mean and worst error of each kernel, and of ours as a share of its rival's."""
 
     def spread(values: list[float], style: str) -> str:
@@ -68,7 +80,7 @@ def summary(name: str, layers: list[dict[str, float]]) -> list[str | None]:
         return " / ".join(format(value, style) for value in both)
 
     row: list[str | None] = [name]
-    for ours, rival in RIVALS.items():
+    for ours, rival in rivals.items():
         row.append(spread([layer[ours] for layer in layers], ".2%"))
         known = rival in layers[0]
         row.append(spread([layer[rival] for layer in layers], ".2%") if known else None)
@@ -104,15 +116,21 @@ def perplexity(name: str, device: torch.device) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=("capture", "errors", "perplexity"))
+    parser.add_argument("step", choices=("capture", "errors", "scheduled", "perplexity"))
     parser.add_argument(
         "--layers",
         type=Path,
         default=Path("build/layers"),
         metavar="FOLDER",
-        help="written by capture, read by errors",
+        help="written by capture, read by errors and scheduled",
     )
-    parser.add_argument("--json", type=Path, help="where errors also writes each layer's figures")
+    parser.add_argument("--json", type=Path, help="where each layer's figures are also written")
+    parser.add_argument(
+        "--rivals",
+        type=Path,
+        metavar="JSON",
+        help="for scheduled: what errors wrote on a GPU with comfy-kitchen, from the same layers",
+    )
     arguments = parser.parse_args()
     device = devices.best()
     if arguments.step == "capture":
@@ -128,14 +146,24 @@ def main() -> None:
         if not sets:
             parser.error(f"{arguments.layers} is empty; run the capture step first")
         sets |= {layer.name: [layer] for layer in activations.synthetic(4096, 128, heads=4)}
+        rivals, kernels = {SCHEDULED: "comfy-kitchen"}, {SCHEDULED: hand_scheduled}
+        if arguments.step == "errors":
+            rivals, wanted = RIVALS, (*RIVALS, *RIVALS.values())
+            kernels = {name: call for name, call in peers.available().items() if name in wanted}
         errors = {
-            name: [layer_errors(layer, device) for layer in layers] for name, layers in sets.items()
+            name: [layer_errors(layer, device, kernels) for layer in layers]
+            for name, layers in sets.items()
         }
+        if arguments.rivals:
+            for name, theirs in json.loads(arguments.rivals.read_text()).items():
+                errors[name] = [x | own for x, own in zip(theirs, errors[name], strict=True)]
         if arguments.json:
             arguments.json.write_text(json.dumps(errors, indent=1))
-        header = [cell for ours, rival in RIVALS.items() for cell in (ours, rival, "ratio")]
-        print(f"Relative error against float64 on {device_name(device)}: mean / worst layer\n")
-        print(table(["tensors", *header], [summary(*item) for item in errors.items()]))
+        header = [cell for ours, rival in rivals.items() for cell in (ours, rival, "ratio")]
+        is_emulated = arguments.step == "scheduled" and device.type == "cpu"
+        where = "the emulator" if is_emulated else device_name(device)
+        print(f"Relative error against float64 on {where}: mean / worst layer\n")
+        print(table(["tensors", *header], [summary(*item, rivals) for item in errors.items()]))
 
 
 if __name__ == "__main__":

@@ -118,15 +118,16 @@ def channel_means(
         k_sum, count, unmasked = tl.full([k.COLS], 0.0, tl.float32), 0.0, 0.0
         v_sum, spread = tl.full([v.COLS], 0.0, tl.float32), tl.full([v.COLS], 0.0, tl.float32)
         for row in range(part * stretch, tl.minimum(part * stretch + reach, keys), ROWS):
-            if unmasked < _SAMPLE:
-                if means.bias_ptr is None:
-                    left = (keys - row).to(tl.float32) - tl.arange(0, ROWS).to(tl.float32)
-                    counted = clip(left, 0.0, 1.0)
-                else:
-                    index = head * (tl.cdiv(keys, TILE) * (TILE // ROWS)) + row // ROWS
-                    bias = tl.load(vector_at(means.bias_ptr, index, ROWS))
-                    counted = tl.where(bias > FAINT, 1.0, 0.0)
-                    unmasked += tl.sum(counted, 0)
+            if means.bias_ptr is None:
+                left = (keys - row).to(tl.float32) - tl.arange(0, ROWS).to(tl.float32)
+                counted, is_wanted = clip(left, 0.0, 1.0), True
+            else:
+                index = head * (tl.cdiv(keys, TILE) * (TILE // ROWS)) + row // ROWS
+                bias = tl.load(vector_at(means.bias_ptr, index, ROWS))
+                counted = tl.where(bias > FAINT, 1.0, 0.0)
+                found = tl.sum(counted, 0)
+                is_wanted, unmasked = (found > 0) & (unmasked < _SAMPLE), unmasked + found
+            if is_wanted:
                 tile = _read(k, at, h, row, keys, None, ROWS)
                 usual = _of_usual_size(tile, counted)
                 if means.v_ptr is not None:

@@ -19,7 +19,7 @@ from ascend_attn.tiles.scoring import Mask
 from ascend_attn.tiles.sequences import Batch
 
 KeyBias = Callable[[Inputs], Tensor]
-_DENSE_ROWS = 64  # No block is lower.
+_ASCEND_ROWS, _NVIDIA_ROWS = 64, 256  # Of a dense mask's tile.
 
 
 def _of_key_mask(length: int, x: Inputs) -> Tensor:
@@ -30,7 +30,9 @@ def _of_key_mask(length: int, x: Inputs) -> Tensor:
 def _by_search(device: Device, problem: Problem, x: Inputs, form: str | None) -> KeyBias:
     """Under the block mask, the bounds, and a mask of this `form`, which varies by query."""
     (height, width), length = problem.block_size, round_up(problem.keys.length, KEY_TILE)
-    config = Config(height if form is None else _DENSE_ROWS, min(width, KEY_TILE))
+    on_cube = device.lowering.on_cube
+    rows = height if form is None else _ASCEND_ROWS if on_cube else _NVIDIA_ROWS
+    config = Config(min(rows, height) if problem.mask_blocks else rows, min(width, KEY_TILE))
     mask = x.attn_mask if form else None
     shapes = [(problem.mask_blocks or (1, 1))[:2]]
     shapes += [] if mask is None else [masks.compact(mask).shape[:2]]
@@ -40,7 +42,7 @@ def _by_search(device: Device, problem: Problem, x: Inputs, form: str | None) ->
     search = device.bind(
         strongest_bias,
         "vector",
-        {},
+        {} if on_cube or form is None else {"num_warps": 16},
         walk=records.walk(problem, config, 1)._replace(batch=tasks),
         mask=Mask(b, h, s, "rows" if form == "query" else form),
     )

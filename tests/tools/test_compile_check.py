@@ -224,3 +224,22 @@ def test_a_crash_of_the_compiler_is_tried_again_and_never_cached(tmp_path, monke
     monkeypatch.setattr(compiler, "_compile", lambda *a: crashes.pop() if crashes else real(*a))
     assert not compiled_sample().report.fits
     assert compiled_sample().report.fits
+
+
+@kernel
+def many_offsets(x_ptr, at: tl.int32, LEAD: tl.constexpr):
+    for _ in tl.static_range(LEAD):
+        at *= at
+    offset = at.to(tl.int64)
+    for _ in tl.static_range(300):
+        at *= at
+        offset *= at.to(tl.int64)
+    tl.store(x_ptr + offset + tl.arange(0, 8), 1.0)
+
+
+def test_a_large_kernel_does_not_crash_the_lowering():
+    """In one of these, the table of offsets grows just as it is given a widened integer."""
+    npu = StandInNpu(B3)
+    for lead in range(3):
+        npu.bind(many_offsets, "vector", {}, at=1, LEAD=lead)(x=torch.empty(8))
+    assert all("func.func" in compiler.lower(x.source) for x in npu.launches)

@@ -27,6 +27,9 @@ _TIMEOUT_S = 300
 _TRIES = 3  # ascendnpu-ir 1.2.0 dies of a signal on about one run in a thousand.
 _FRONT_END = threading.Lock()
 _GENERIC_FORM = ("--mlir-print-op-generic", "--mlir-print-local-scope")
+# Triton-Ascend 3.2.0 reads an entry of a table that it has just moved (mended in 3.2.1, f3a379b99).
+# A large kernel's old table would be unmapped, and the lowering would crash.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 # The last stage is `hivmc`, which only CANN has. This takes its place, and keeps its input.
 _HIVMC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "hivmc {version} (0 2026-01-01)"; else cp "$1" last.mlir; fi
@@ -84,7 +87,11 @@ def lower(source: Source) -> str:
         functions = backend.get_codegen_implementation()
         module = source.ast.make_ir(options, functions, backend.get_module_map(), context)
         text = str(ascend.make_ttir(module, metadata, options))
-    return str(ascend.ttir_to_linalg(text, metadata, options, named_ops=True))
+    stage = ascend.ttir_to_linalg
+    run = functools.partial(subprocess.run, env=os.environ | _KEEP_FREED_MEMORY)
+    replaced = {"subprocess": types.SimpleNamespace(**vars(subprocess) | {"run": run})}
+    own = types.FunctionType(stage.__code__, stage.__globals__ | replaced)
+    return str(own(text, metadata, options, named_ops=True))
 
 
 class _Captured(Exception):

@@ -261,6 +261,33 @@ def _training(op: str, *more: str, mask_gradient: bool = False) -> Callable[[_Di
     return draw
 
 
+def _long_backward(dice: _Dice) -> Workload:
+    """Calls that the hand-scheduled backward kernel takes, of few kinds and many sizes."""
+    dtype, dim, features = dice.kernel.choice(
+        (
+            ("bf16", 128, ()),
+            ("bf16", 128, ("causal", "packed")),
+            ("bf16", 128, ("blocks",)),
+            ("fp16", 64, ("window", "fp32:B11K")),
+            ("bf16", 256, ("causal", "narrow_v")),
+            ("fp16", dice.dim(8, 256), (*dice.common(), *dice.blocks(0.6))),
+        )
+    )
+    if {"causal", "window"} & set(features):
+        features += dice.now_and_then("bottom_right")
+    features += dice.now_and_then("junk") + dice.now_and_then("padding")
+    heads, len_q, len_k = dice.sizes.choice(
+        (
+            ((1, 2, 1), dice.length(2, 300), dice.length(8, 3000)),
+            ((1, 1, 1), dice.length(900, 1400), dice.length(900, 1400)),
+            ((1, 1, 1), dice.length(4000, 4400), dice.length(8, 470)),
+            ((2, 3, 1), dice.length(100, 600), dice.length(100, 570)),
+            ((2, 12, 12), dice.length(2, 140), dice.length(200, 520)),
+        )
+    )
+    return Backward(BACKWARD_Q.name, dtype, Size(*heads, len_q, len_k, dim), features)
+
+
 def _cached(op: str) -> Callable[[_Dice], Workload]:
     def draw(dice: _Dice) -> Workload:
         features = dice.some(uneven=0.8, junk=0.7, ragged=0.3, window=0.2, softcap=0.12, sinks=0.15)
@@ -368,6 +395,7 @@ OPS: dict[str, tuple[int, Callable[[_Dice], Workload]]] = {
     "varlen": (6, _varlen),
     "int8_varlen": (3, _either_int8("packed")),
     "backward": (7, _training(BACKWARD_Q.name)),
+    "long_backward": (10, _long_backward),
     "dropout": (4, _training(DROPOUT.name, "dropout")),
     "mask_gradient": (8, _training(BACKWARD_Q.name, mask_gradient=True)),
     "fast": (7, _fast),
@@ -404,12 +432,12 @@ def draw(seed: int) -> Drawn:
     """The call of a seed, and what to compile it for: a part with 20 or 24 cube cores."""
     dice = _Dice(seed)
     (op,) = dice.kernel.choices([*OPS], [weight for weight, _ in OPS.values()])
-    weights = 9, 8, 0 if op in NOT_ON_OLDEST else 3
+    weights = 9, 8, 0 if op in (*NOT_ON_OLDEST, "long_backward") else 3
     (compiler,) = dice.kernel.choices(("1.2.0", "1.1.0", "1.0.0"), weights)
     dice.has_small_tiles = compiler == "1.0.0"
     target = dice.kernel.choice(("Ascend910B3", "Ascend910B1"))
     settings: tuple[gate.Setting, ...] = ("scheduled", "auto", "portable")
-    (kernels,) = dice.kernel.choices(settings, (5, 2, 3))
+    (kernels,) = dice.kernel.choices(settings, (1, 0, 0) if op == "long_backward" else (5, 2, 3))
     workload: Any = OPS[op][1](dice)
     if hasattr(workload, "features"):
         workload = replace(workload, features=tuple(dict.fromkeys(workload.features)))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 import ascend_attn
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
 
 Call = Callable[[], object]
 LONG_SEQUENCES = (2931, 187, 1210, 640, 3977, 95, 1533, 412, 2260, 803, 318, 2018)
@@ -180,6 +182,37 @@ def mla() -> Iterator[Case]:
         yield latent(f"{keys:,} keys, top-k with k=2,048", [keys] * 32, 128, k=2048)
 
 
+def trained(case: Case) -> Case:
+    """The backward pass of a forward case, which takes five dots for its two."""
+    forward: Any = case.call
+    leaves = [x.requires_grad_() for x in forward.args[:3]]
+
+    def call() -> None:
+        with StandInNpu(PARTS[DEFAULT_PART]).active():  # It runs nothing, and takes no time.
+            out = forward()
+        torch.autograd.grad(out, leaves, torch.empty_like(out))
+
+    return Case(case.name, call, 2.5 * case.flops, 2 * case.size)
+
+
+def backward() -> Iterator[Case]:
+    """The backward pass alone, at B2 H16 S4096 D128 unless a row says otherwise."""
+    usual, draws = (2, 16, 4096, 4096, 128), torch.rand(1, 4, 256, 256, generator=seeded())
+    blocks = ascend_attn.BlockMask.from_blocks(draws < 0.1)
+    cases = [
+        dense("no mask", usual),
+        dense("causal", usual, 0.5, causal=True),
+        dense("D64", (2, 16, 4096, 4096, 64)),
+        dense("D256", (2, 16, 4096, 4096, 256)),
+        dense("B8 S512, causal", (8, 16, 512, 512, 128), 0.5, causal=True),
+        packed(
+            "varlen, causal, 32/8 heads, 12 of 95 to 3,977", [*LONG_SEQUENCES], (32, 8), 128, True
+        ),
+        dense("B1 H4 S32768, keeping 10%", (1, 4, 32768, 32768, 128), 0.1, block_mask=blocks),
+    ]
+    yield from map(trained, cases)
+
+
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
-    x.__name__: x for x in (forward, sparse, decode, mla)
+    x.__name__: x for x in (forward, sparse, backward, decode, mla)
 }

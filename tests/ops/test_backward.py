@@ -78,11 +78,7 @@ def test_window(window, align):
 @pytest.mark.tails
 @pytest.mark.parametrize(("op", "m", "n"), SHIPPED_TILES)
 def test_the_edges_of_every_shipped_tile_size(op, m, n):
-    # Autograd runs an accelerator's backward pass on a thread that would not see the config.
-    with (
-        with_config(op, Config(m, n, options=(("num_stages", 1),))),
-        torch.autograd.set_multithreading_enabled(False),
-    ):
+    with with_config(op, Config(m, n, options=(("num_stages", 1),))):
         for outer, inner in ((m + 1, 128 + n // 2 + 1), (m - 1, n - 1)):
             lengths = (outer, inner) if op.endswith("q") else (inner, outer)
             check_gradients(*qkv(*lengths, 16), causal=True, align="bottom_right")

@@ -23,6 +23,7 @@ from ascend_attn.launchers.paged import LONG_ROWS
 from ascend_attn.launchers.scheduled import SCHEDULED
 from ascend_attn.launchers.scheduled_decode import TOKENS
 from ascend_attn.launchers.strides import live_strides, with_dense_rows
+from ascend_attn.problems.attention import BLOCK_SIDES
 from ascend_attn.problems.checks import own_layout
 from ascend_attn.sparse.block_mask import BlockMask
 from ascend_attn.sparse.grids import count_blocks
@@ -58,6 +59,8 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     lengths = sorted({max(least, 2) for _, least in FLASH.lengths + SCHEDULED.lengths} | edges)
     sizes = [(MOST_QUERIES + 1, len_k) for len_k in lengths]
     sizes += [(len_q, FEWEST_KEYS) for len_q in (1, 2, MOST_QUERIES)]  # On the paged kernel.
+    if any(getattr(x, "requires_grad", False) for x in given.values()):
+        sizes += [(BLOCK_SIDES[-1], BLOCK_SIDES[-1])]  # The kernel for dK has buckets of queries.
     if mask_form(mask) in ("dense", "query"):
         # With one query it is a key mask, and with one key a query mask.
         sizes += [(2, 1), (MOST_QUERIES + 1, 1), *((1, len_k) for len_k in (1, *lengths))]
@@ -140,12 +143,23 @@ def _families(device: Device) -> list[gate.Setting]:
     return ["portable", "scheduled"] if may and device.lowering.schedules else ["portable"]
 
 
+def _with_backward(call: dict[str, Any], of_mask: bool) -> None:
+    """A call of flash attention and its backward pass, which leaves no gradient anywhere."""
+    call = {name: x.detach() if isinstance(x, Tensor) else x for name, x in call.items()}
+    leaves = [call[name].requires_grad_() for name in ("q", "k", "v", *["attn_mask"] * of_mask)]
+    call["return_lse"] = False
+    with torch.enable_grad():
+        out = flash_attention(**call)
+        torch.autograd.grad(out, leaves, torch.ones_like(out))
+
+
 def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     """Compile the kernels of `function(*args, **options)`, ahead of serving or graph capture.
 
     This also settles which config is used if the tuned one does not compile. For `flash_attention`
     and `int8_attention` it covers every sequence length, and for `paged_attention` and
     `mla_attention` every batch. Another function is compiled for calls of this one's length bucket.
+    If a tensor of `flash_attention` requires a gradient, its backward pass is compiled too.
     An op that writes to its arguments does so here too.
     """
     if not callable(function):
@@ -156,11 +170,15 @@ def warmup(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     result, device = function(*args, **options), devices.of(tensors[0].device)
     if any(function is known for known in _OTHER_CALLS):  # A callable need not be hashable.
         given = inspect.signature(function).bind(*args, **options).arguments
+        mask, out = given.get("attn_mask"), result[0] if isinstance(result, tuple) else result
+        has_backward = given.get("precision") != "fast" and given.get("p_format") is None
+        trains = function is flash_attention and out.requires_grad and has_backward
         for family in _families(device):
             with torch.no_grad(), gate.using(family):
                 for call in _OTHER_CALLS[function](given):
                     function(**call)
+                    if trains:
+                        _with_backward(call, mask is not None and mask.requires_grad)
         if function is not int8_attention:
-            mask, out = given.get("attn_mask"), result[0] if isinstance(result, tuple) else result
             _merge_splits(out, gains=mask is not None and mask.is_floating_point())
     device.synchronize()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_attn.config.shapes import Config, ShapeClass, Tunable
-from ascend_attn.devices import Device
+from ascend_attn.devices import Device, gate
 from ascend_attn.kernels.backward import flash_backward_kv, flash_backward_q
 from ascend_attn.kernels.mask_gradient import Sums, flash_backward_mask
 from ascend_attn.launchers import masks, records
@@ -18,6 +18,8 @@ from ascend_attn.launchers.blocks import block_pointers
 from ascend_attn.launchers.inputs import Run, pad_tokens, shapes_of, with_rows_dense, with_seen_keys
 from ascend_attn.launchers.loop import Call, Loop, choose_loop, scales_late
 from ascend_attn.launchers.plan import Tuned
+from ascend_attn.launchers.scheduled import is_chosen, or_portable
+from ascend_attn.launchers.scheduled_backward import ScheduledBackward
 from ascend_attn.launchers.sequences import Pass, bind_tables, passes
 from ascend_attn.launchers.streams import Streams
 from ascend_attn.launchers.strides import per_head, rows_records
@@ -238,11 +240,23 @@ def _for_all_keys(problem: Problem, seen: Problem, x: Inputs, grads: Gradients) 
     return grads
 
 
+def _plan_scores(device: Device, problem: Problem, x: Inputs) -> Run[Gradients]:
+    """For a call that has scores and dense rows."""
+    portable, options = functools.partial(_Backward, device, problem), problem.options
+    lengths = problem.len_q, problem.keys.length, options.max_seqlen_q, options.max_seqlen_k
+    every = Pass(1, problem.len_q, min(n for n in lengths if n is not None))
+    call = Call.of("backward_kv", problem, x, every, gate.setting())
+    # A sink's gradient needs each row's delta summed from its weights, as the portable kernels do.
+    if x.sinks is not None or not is_chosen(device, call):
+        return portable(x)
+    return or_portable(ScheduledBackward(device, call, x).run, portable)
+
+
 def plan_backward(device: Device, problem: Problem, x: Inputs) -> Run[Gradients]:
     def plan(seen: Problem, x: Inputs) -> Run[Gradients]:
         if 0 in seen.scores_shape:
             return functools.partial(_without_scores, seen)
-        return with_rows_dense(x, functools.partial(_Backward, device, seen))
+        return with_rows_dense(x, functools.partial(_plan_scores, device, seen))
 
     run, seen = with_seen_keys(problem, x, plan), problem.without_hidden_keys()
     return run if seen is problem else lambda x: _for_all_keys(problem, seen, x, run(x))

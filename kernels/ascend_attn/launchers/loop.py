@@ -21,6 +21,8 @@ Kernel = Literal["flash", "int8", "backward_q", "backward_kv"]
 FEWEST_UNSHIFTED_KEYS = {"flash": 1024, "int8": 2048}
 """With fewer keys, the launches of a redo cost more than the maximum does."""
 _FEWEST_DECODE_KEYS = 32768  # Over all requests and heads of the cache.
+FEWEST_BACKWARD_RUNS = 16
+"""The hand-scheduled backward kernel divides a sequence's heads and keys among so many cores."""
 _L0C_BYTES = 128 * 1024
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -254,14 +256,38 @@ def latent_is_scheduled(
     return setting == "scheduled" or gains
 
 
+def _is_scheduled_backward(lowering: Lowering, call: Call) -> bool:
+    """Like `_is_scheduled`, this looks at one sequence, so that the batch changes no bits."""
+    problem, options = call.problem, call.problem.options
+    has_more = call.reweights or call.alibi or options.softcap is not None or options.mask_gradient
+    takes = problem.keys.dtype in _NARROW and problem.keys.widest <= 256 and not has_more
+    if call.kernel != "backward_kv" or call.setting == "portable" or not lowering.schedules:
+        return False
+    gains = problem.keys.heads * (call.lengths.typical // 256) >= FEWEST_BACKWARD_RUNS
+    return takes and call.mask in (None, "key") and (gains or call.setting == "scheduled")
+
+
+def _scheduled_backward_loop(call: Call, config: Config, mask: str | None) -> Loop:
+    """Its rows are keys. The config's `block_n` is a step's queries, in tiles of up to 128."""
+    keys, tile = call.problem.keys, _within_blocks(call, Config(config.block_m, 128))
+    options, m, n = dict(config.options), tile.block_m, tile.block_n
+    if min(m, n) < 128 or keys.dim % 16 or keys.dim_v % 16:
+        options.pop("unit_flag", None)
+    step = Steps(config.block_n, min(m, 128), n, slots=2)
+    loop = Loop(tile, options, "whole", "all", mask, Exponent(False), phases=2)
+    return loop._replace(family="scheduled", step=step)
+
+
 def choose_loop(lowering: Lowering, call: Call, config: Config) -> Loop:
-    tuned_rows = config.block_m
+    tuned = config
     problem, config, redo = call.problem, _within_blocks(call, config), _has_redo(call)
     forms = ("query", "key") if call.kernel == "backward_kv" else ("key", "query")
     dense = "transposed" if call.kernel == "backward_kv" else "dense"
     mask = {None: None, forms[0]: "columns", forms[1]: "rows", "dense": dense}[call.mask]
     if _is_scheduled(lowering, call):
         return _scheduled_loop(call, config, mask)
+    if _is_scheduled_backward(lowering, call):
+        return _scheduled_backward_loop(call, tuned, mask)
     if call.kernel.startswith("backward"):
         load, options = _load(lowering, call, config)
         edges = "crossed" if config.bypass else "all"
@@ -294,7 +320,7 @@ def choose_loop(lowering: Lowering, call: Call, config: Config) -> Loop:
     config = dataclasses.replace(config, block_n=tile)
     load, options = _load(lowering, call, config)
     # Compiler 1.1.0 crashes if it cuts an int8 tile that a block mask has already halved.
-    is_uncut = is_int8 and config.block_m < tuned_rows
+    is_uncut = is_int8 and config.block_m < tuned.block_m
     options = lowering.with_rows(options, 1 if is_uncut else config.block_m)
     # At such a scale, a product that overflows fp16 downwards has no weight, and one that
     # underflows has the weight of 0.

@@ -1,6 +1,8 @@
 """The flash attention ops and their derivatives."""
 
+import contextvars
 import operator
+import threading
 from typing import Any
 
 import torch
@@ -63,6 +65,13 @@ def _register_gradients(op: Any, backward_op: Any, results: tuple[str, ...]) -> 
         ctx.save_for_backward(*output, *inputs)
         ctx.set_materialize_grads(False)
         ctx.options = keyword_only_inputs
+        ctx.thread, ctx.context = threading.get_ident(), contextvars.copy_context()
+
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+        """On an accelerator, autograd has a thread of its own, where no context was entered."""
+        if threading.get_ident() == ctx.thread:
+            return gradients(ctx, d_out, d_lse)
+        return ctx.context.copy().run(gradients, ctx, d_out, d_lse)
 
     def gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         out, lse, *inputs = ctx.saved_tensors
@@ -87,7 +96,7 @@ def _register_gradients(op: Any, backward_op: Any, results: tuple[str, ...]) -> 
             found["alibi_slopes"] = _refused(d_out, slopes, f"alibi_slopes of {op.name()}")
         return tuple(found[name] if needed else None for name, needed in wanted.items())
 
-    torch.library.register_autograd(op.name(), gradients, setup_context=remember, lib=library)
+    torch.library.register_autograd(op.name(), backward, setup_context=remember, lib=library)
 
 
 flash_attention = define_attention(

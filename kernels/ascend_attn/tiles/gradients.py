@@ -19,7 +19,7 @@ DELTA = tl.constexpr(1)
 """`out . d_out - d_lse`. A score's gradient is `p * (dp - delta)`."""
 SHARE = tl.constexpr(2)
 """One over the sum of the weights that SHIFT gives. It is not 1 where a large LSE was rounded."""
-_LARGEST_FINE_LSE = tl.constexpr(256.0)  # Its rounding moves a weight by 2^-14 at most.
+LARGEST_FINE_LSE = tl.constexpr(256.0)  # Its rounding moves a weight by 2^-14 at most.
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
@@ -32,7 +32,9 @@ class Stats(NamedTuple):
 
 
 @helper
-def _head_of(stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task, h: tl.tensor) -> tl.tensor:
+def head_stats(
+    stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task, h: tl.tensor
+) -> tl.tensor:
     if walk.BY_KEYS:
         at, heads, length = task.cols_at, walk.batch.heads * walk.group, task.cols
     else:
@@ -44,7 +46,7 @@ def _head_of(stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task, h: tl.te
 @helper
 def row_stats(stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task) -> tl.tensor:
     """One plane, for a task whose rows are queries."""
-    head = _head_of(stats, PLANE, walk, task, task.h)
+    head = head_stats(stats, PLANE, walk, task, task.h)
     return tl.load(head + task.row + tl.arange(0, walk.BLOCK_M))
 
 
@@ -53,7 +55,7 @@ def column_stats(
     stats: Stats, PLANE: tl.constexpr, walk: Walk, task: Task, tile: Tile
 ) -> tl.tensor:
     """One plane as a row, for a tile whose columns are queries."""
-    head = _head_of(stats, PLANE, walk, task, tile.h)
+    head = head_stats(stats, PLANE, walk, task, tile.h)
     return tl.load(head + tile.col + tl.arange(0, walk.BLOCK_N))[None, :]
 
 
@@ -61,7 +63,7 @@ def column_stats(
 def store_stats(
     stats: Stats, PLANE: tl.constexpr, values: tl.tensor, walk: Walk, task: Task
 ) -> None:
-    store_per_row(_head_of(stats, PLANE, walk, task, task.h), values, task.row, task.rows)
+    store_per_row(head_stats(stats, PLANE, walk, task, task.h), values, task.row, task.rows)
 
 
 @helper
@@ -73,7 +75,7 @@ def shift_from_lse(lse: tl.tensor, scoring: Scoring) -> tl.tensor:
 @helper
 def mark_coarse(flag_ptr: tl.tensor, lse: tl.tensor) -> tl.tensor:
     """Whether an LSE is so large that its rounding shows in 16-bit weights. If so, set the flag."""
-    coarse = tl.max(tl.where(lse == NEG_INF, 0.0, tl.abs(lse))) > _LARGEST_FINE_LSE
+    coarse = tl.max(tl.where(lse == NEG_INF, 0.0, tl.abs(lse))) > LARGEST_FINE_LSE
     tl.store(flag_ptr, 1.0, mask=coarse)
     return coarse
 

@@ -12,8 +12,8 @@ These rules keep a kernel from hanging or racing. `launchers.rings` holds those 
   uses only one vector core.
 - No float arithmetic is done on a scalar that varies. Both vector cores would store the result in
   one place of the compiler's workspace.
-- No ring is written in place of another. The two vector cores divide tiles of different heights
-  differently, and would race.
+- A tile is written in place of another only by the trip of a loop that has just read that one. The
+  two vector cores divide tiles of different heights differently, and would race.
 """
 
 from typing import NamedTuple
@@ -95,3 +95,9 @@ def load_next_meanwhile(loaded: tl.tensor) -> None:
     """
     if HINTS_BUFFERS:
         ascend.compile_hint(loaded, "hivm.multi_buffer", 2)
+
+
+@helper
+def wait_for_stores() -> None:
+    """The compiler does not know that one pointer of a ring reads what the other has written."""
+    tl.debug_barrier()

@@ -67,7 +67,7 @@ class Keys(NamedTuple):
 
 
 @helper
-def _entry(table: Table, number: tl.tensor) -> tl.tensor:
+def entry_at(table: Table, number: tl.tensor) -> tl.tensor:
     return table.ptr + (tl.program_id(0) * table.entries + number) * ENTRY
 
 
@@ -89,21 +89,24 @@ def put(entry: tl.tensor, PLACE: tl.constexpr, value: tl.tensor) -> tl.tensor:
 
 
 @helper
-def _write_task(
-    table: Table,
-    number: tl.tensor,
-    task: Task,
-    source: tl.tensor,
-    leading: tl.tensor,
-    full: tl.tensor,
-) -> None:
-    """In one transfer, since each scalar's store would wait for the one before."""
+def describe_task(task: Task, source: tl.tensor, leading: tl.tensor, full: tl.tensor) -> tl.tensor:
+    """An entry, whose last two places are free."""
     entry = tl.full([ENTRY], task.b, tl.int32)
     entry = put(put(put(entry, 1, task.h), 2, task.row), 3, task.rows_at)
     entry = put(put(put(entry, 4, task.rows), 5, task.cols_at), 6, task.cols)
     entry = put(put(put(entry, 7, task.diagonal), 8, task.origin), 9, task.end)
-    entry = put(put(put(put(entry, 10, task.tiles), 11, source), 12, leading), 13, full)
-    tl.store(_entry(table, 1 + number) + tl.arange(0, ENTRY), entry)
+    return put(put(put(put(entry, 10, task.tiles), 11, source), 12, leading), 13, full)
+
+
+@helper
+def write_task(table: Table, number: tl.tensor, entry: tl.tensor) -> None:
+    """In one transfer, since each scalar's store would wait for the one before."""
+    tl.store(entry_at(table, 1 + number) + tl.arange(0, ENTRY), entry)
+
+
+@helper
+def write_counts(table: Table, tasks: tl.tensor, steps: tl.tensor) -> None:
+    write_task(table, -1, put(put(tl.zeros([ENTRY], tl.int32), 0, tasks), 1, steps))
 
 
 @kernel
@@ -123,22 +126,21 @@ def list_tasks(walk: Walk, paging: Paging, table: Table) -> None:
             end=tl.where(is_empty, 0, tl.minimum(task.end, task.cols)),
             tiles=tiles,
         )
-        _write_task(table, tasks, task, task.h // walk.group, leading, full)
+        write_task(table, tasks, describe_task(task, task.h // walk.group, leading, full))
         is_taken = (task.rows > 0).to(tl.int32)
         tasks, steps = tasks + is_taken, steps + is_taken * tl.cdiv(tiles, table.TILES)
-    counts = put(put(tl.zeros([ENTRY], tl.int32), 0, tasks), 1, steps)
-    tl.store(_entry(table, 0) + tl.arange(0, ENTRY), counts)
+    write_counts(table, tasks, steps)
 
 
 @helper
 def count_work(table: Table) -> tuple[tl.tensor, tl.tensor]:
     """This program's tasks and steps."""
-    return tl.load(_entry(table, 0)), tl.load(_entry(table, 0) + 1)
+    return tl.load(entry_at(table, 0)), tl.load(entry_at(table, 0) + 1)
 
 
 @helper
 def read_task(table: Table, number: tl.tensor) -> Task:
-    entry = _entry(table, 1 + number)
+    entry = entry_at(table, 1 + number)
     return Task(
         tl.load(entry),
         tl.load(entry + 1),
@@ -157,7 +159,7 @@ def read_task(table: Table, number: tl.tensor) -> Task:
 @helper
 def read_step(table: Table, cursor: Cursor) -> Step:
     task: Task = read_task(table, cursor.task)
-    entry = _entry(table, 1 + cursor.task)
+    entry = entry_at(table, 1 + cursor.task)
     tiles, full = tl.minimum(task.tiles - cursor.tile, table.TILES), tl.load(entry + 13)
     own = clamp(full - cursor.tile, 0, tiles)
     return Step(task, tl.load(entry + 11), tl.load(entry + 12), full, cursor.tile, tiles, own)

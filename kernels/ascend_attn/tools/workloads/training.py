@@ -27,7 +27,7 @@ _CHECKED_LENGTH = 1024  # A larger call is checked at this length, with the same
 class Training(Attention):
     """Adds the features "dropout", "packed" and "mask_gradient".
 
-    It calls the backward op itself: autograd would do so on a thread with other configs.
+    It calls the backward op itself, so that this can be timed alone.
     """
 
     @property

@@ -317,12 +317,14 @@ def _steps(dice: _Dice) -> Workload:
     features += ("junk", *dice.now_and_then("uneven"), *dice.now_and_then("whole", "split"))
     if op == PAGED_INT8.name:
         features += dice.one(0.5, "static", "per_tensor") + dice.some(narrow_scales=0.4)
-    kv_heads, group = dice.kernel.choice((1, 2, 3, 4, 10)), dice.kernel.choice((1, 2, 4, 5, 8, 24))
+    kv_heads, group = dice.kernel.choice(
+        ((1, 5), (1, 24), (2, 4), (2, 8), (3, 2), (4, 4), (4, 7), (10, 1))
+    )
     len_q = dice.sizes.randint(*dice.kernel.choice(((1, 1), (1, 1), (2, 4), (5, 11))))
-    batch, len_k = dice.sizes.randint(1, 3), dice.steps()
+    batch, len_k = dice.sizes.randint(1, 2), dice.steps()
     if dice.sizes.random() < 0.3:
-        batch, len_k = dice.sizes.randint(10, 30), dice.length(30, 400)
-    dim = dice.kernel.choice((32, 64, 96, 128, 128, 128, 256))
+        batch, len_k = dice.sizes.randint(3, 6 if len_q > 1 else 25), dice.length(30, 300)
+    dim = dice.kernel.choice((32, 64, 72, 96, 128, 128, 128, 256))
     size = Size(batch, kv_heads * group, kv_heads, len_q, len_k, dim)
     page, dtype = (
         dice.kernel.choice((0, 16, 48, 64, 128, 256)),

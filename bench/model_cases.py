@@ -107,6 +107,8 @@ def cached(
     tokens: int = 1,
     scales: str | None = None,
     room: int = 0,
+    heads: int = 32,
+    published: str = "",
     **options: Any,
 ) -> Case:
     """An int8 cache has `scales` per "token" or "channel". The table has `room` for more."""
@@ -120,11 +122,11 @@ def cached(
     if scales:
         shape = k.shape[:3] if scales == "token" else k.shape[2:]
         options |= {"k_scale": torch.empty(shape), "v_scale": torch.empty(shape)}
-    q = empty(batch, tokens, 32, 128)
+    q = empty(batch, tokens, heads, 128)
     call = functools.partial(ascend_attn.paged_attention, q, k, v, counts, table, **options)
     each = 2 * 8 * (128 * dtype.itemsize + 4 * (scales == "token"))
-    flops = 4 * tokens * 32 * 128 * sum(lengths) / (2 if scales else 1)
-    return Case(name, call, flops, each * sum(lengths) + 2 * q.nbytes)
+    flops = 4 * tokens * heads * 128 * sum(lengths) / (2 if scales else 1)
+    return Case(name, call, flops, each * sum(lengths) + 2 * q.nbytes, published)
 
 
 def decode() -> Iterator[Case]:
@@ -141,6 +143,8 @@ def decode() -> Iterator[Case]:
     for tokens in (4, 8):
         yield cached(f"bf16, {tokens} tokens", even, tokens=tokens)
         yield cached(f"int8 per token, {tokens} tokens", even, tokens=tokens, scales="token")
+    vendor = "0.233, the vendor's on an A3"
+    yield cached("bf16, B16, 40/8 heads, 3,338 keys", [3338] * 16, heads=40, published=vendor)
     yield cached("bf16, B1, 32,768 keys", [32768])
     yield cached("bf16, B1, 500 keys", [500])
     yield cached("bf16, B1, 500 keys, a table for 32,768", [500], room=32768)

@@ -140,13 +140,18 @@ def test_batch_invariance(scheduled, num_splits):
         {"heads": 6, "kv_heads": 1, "dim": 256, "len_q": 8, "int8": BY_TOKEN},
         {"dim": 192, "dim_v": 128, "page": 256, "len_q": 4},
         {"dim": 80, "page": None, "len_q": [1, 0, 9, 2]},
-        {"dim": 96, "page": None, "int8": ("channel", "token")},
+        {"dim": 72, "page": None, "int8": ("channel", "token")},
         {"page": 16, "len_q": 3, "int8": ("token", "tensor"), "scale_dtype": torch.bfloat16},
     ],
     ids=str,
 )
 def test_other_sizes(scheduled, sizes):
     Batch([1300, 0, 2, 257], **INT8 | sizes).check()
+
+
+@pytest.mark.slow
+def test_a_single_request(scheduled):
+    Batch([2100], **INT8).check()
 
 
 @pytest.mark.slow

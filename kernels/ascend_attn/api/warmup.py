@@ -101,6 +101,21 @@ def _other_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield call | flat | {"cu_seqlens_q": starts}
 
 
+def _other_paged_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The hand-scheduled kernel has other tiles for one token of a single request."""
+    yield from _other_steps(given)
+    table, batch = given.get("block_table"), len(given["cache_seqlens"])
+    if gate.setting() == "scheduled" and batch:
+        names = ["cache_seqlens", "block_table"]
+        if table is None:
+            scales = [x for x in ("k_scale", "v_scale") if getattr(given.get(x), "ndim", 0) == 3]
+            names[1:] = ["k_cache", "v_cache", *scales]
+        names += ["alibi_slopes"] * (getattr(given.get("alibi_slopes"), "ndim", 0) == 2)
+        other = 2 if batch == 1 else 1
+        call = {name: given[name][:1].expand(other, *given[name].shape[1:]) for name in names}
+        yield from _other_steps(given | call)
+
+
 def _other_latent_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The hand-scheduled kernel has four heights of tile, and one request gets a low one."""
     yield from _other_steps(given)
@@ -123,7 +138,7 @@ def _other_latent_steps(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
 _OTHER_CALLS: dict[Callable[..., Any], Callable[[dict[str, Any]], Iterator[dict[str, Any]]]] = {
     flash_attention: _other_lengths,
     int8_attention: _other_lengths,
-    paged_attention: _other_steps,
+    paged_attention: _other_paged_steps,
     mla_attention: _other_latent_steps,
 }
 

@@ -196,8 +196,8 @@ def decode_is_scheduled(lowering: Lowering, requests: Requests, setting: Setting
     With `batch_invariant`, the answer must not depend on the batch or on the table's width.
     """
     problem, cache = requests.problem, requests.cache
-    grain = 32 if cache.is_int8 else 16
-    fits = problem.keys.widest <= 256 and cache.dim % grain == cache.dim_v % grain == 0
+    dims = range(32, 257, 8)
+    fits = cache.dim in dims and cache.dim_v in dims
     if setting == "portable" or not (lowering.schedules and fits and problem.keys.dtype in _NARROW):
         return False
     if problem.options.batch_invariant:

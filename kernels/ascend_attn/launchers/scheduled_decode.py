@@ -63,7 +63,11 @@ def _choose_heads(requests: Requests, x: CacheInputs, config: Config) -> Heads:
         return is_small and cache.heads % count == 0 and count * problem.keys.widest <= _WIDEST_ROW
 
     are_adjacent = all(t is not None and t.stride(2) == t.shape[3] for t in (x.k_cache, x.v_cache))
-    count = max(filter(fits, range(1, 17))) if are_adjacent and heads == group else 1
+    # A single request may be short. Then it needs many small tasks, if its pages allow for them.
+    is_alone = requests.batch == tokens == terms == 1 and not problem.options.batch_invariant
+    is_alone &= x.block_table is None or cache.page_size % 64 == 0
+    joins = are_adjacent and heads == group and not is_alone
+    count = max(filter(fits, range(1, 17))) if joins else 1
     return Heads(problem.heads, group, count, count * heads, tokens, rows(count), terms)
 
 
@@ -193,7 +197,7 @@ def _maker(
 
 def _cube_can_load(scale: Tensor | None) -> bool:
     """Scales per token must be dense along the keys or along the heads."""
-    return scale is None or scale.dim() != 3 or scale.shape[2] == 1 or 1 in scale.stride()[1:]
+    return scale is None or scale.dim() != 3 or 1 in live_strides(scale)[1:]
 
 
 def plan_scheduled_decode(device: Device, requests: Requests, x: CacheInputs) -> Fill | None:

@@ -1,7 +1,6 @@
 """The kernels of docs/miscompiles.md, and the same patterns in the kernels that we ship."""
 
 import importlib.util
-import pkgutil
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,13 +9,17 @@ import pytest
 import torch
 import triton
 
-from ascend_attn import flash_attention, kernels
+from ascend_attn import flash_attention
 from ascend_attn.devices import gate
 from ascend_attn.testing import EmulationError, emulate
 from ascend_attn.tools.toolchain import mlir
+from ascend_attn.tools.toolchain.check import record
 from ascend_attn.tools.toolchain.listing import Values
+from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
+from ascend_attn.tools.toolchain.standin import StandInNpu
+from ascend_attn.tools.workloads import suites
 from ascend_attn.tools.workloads.attention import Attention
-from ascend_attn.tools.workloads.base import Size
+from ascend_attn.tools.workloads.base import Size, family
 from ascend_attn.tools.workloads.merge import Merge
 from ascend_attn.tools.workloads.rows import Rows
 from ascend_attn.tools.workloads.serving import Append, Cached
@@ -214,22 +217,25 @@ SHIPPED = [
     Rows("l2", "bf16", 70, 700, 256),
     Rows("softmax", "bf16", 70, 100),
     Rows("softmax", "bf16", 3, 40001),
+    Attention("int8_attention_float_pv", "bf16", SIZE, ("bool_mask",)),
+    next(iter(suites()["gather_keys"].cases())),
 ]
+SCHEDULED = [next(iter(x.cases())) for op, x in suites().items() if family(op) == "scheduled"]
 
 
 def launched(workload, release):
     npu = Recording(release, cube_cores=20, runs=False)
-    with npu.active():
+    with npu.active(), gate.using(workload.family):
         workload.prepare(CPU, values=False)()
     return [(launch.kernel, cube_function(npu, launch)) for launch in npu.launches]
 
 
 def test_the_calls_below_reach_every_kernel():
     defined = set()
-    for module in pkgutil.iter_modules(kernels.__path__):
-        source = (ROOT / "kernels/ascend_attn/kernels" / f"{module.name}.py").read_text("utf-8")
-        defined |= set(re.findall(r"^@kernel\ndef (\w+)", source, re.MULTILINE))
-    assert {name for call in SHIPPED for name, _ in launched(call, "1.2.0")} == defined
+    for path in (ROOT / "kernels/ascend_attn/kernels").rglob("*.py"):
+        defined |= set(re.findall(r"^@kernel\ndef (\w+)", path.read_text("utf-8"), re.MULTILINE))
+    npu = StandInNpu(PARTS[DEFAULT_PART])
+    assert {x.kernel for call in SHIPPED + SCHEDULED for x in record(npu, call)} == defined
 
 
 def buffer_of(cube, value):
@@ -268,6 +274,23 @@ def test_no_shipped_kernel_has_a_pattern(workload, release):
         if name == "paged_forward":  # It selects the stale scores away.
             assert all(op.word("callee").endswith("_tb") for op in shrunken_dots(cube))
             assert_masked_loads_follow_a_fill(cube)
+        else:
+            assert shrunken_dots(cube) == [], name
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("release", ["1.2.0", "1.1.0"])
+@pytest.mark.parametrize("workload", SCHEDULED, ids=str)
+def test_no_hand_scheduled_kernel_has_a_pattern(workload, release):
+    """Their own loops carry scalars. The compiler pipelines only its loop over the grid."""
+    cubes = [x for x in launched(workload, release) if x[0].startswith("scheduled")]
+    assert cubes
+    for name, cube in cubes:
+        assert biased_dots(cube) == [], name
+        pipelined = [op for op in cube.walk() if "multibuffer_unroll_factor" in op.attributes]
+        assert [kind for op in pipelined for kind in op.result_types] == [], name
+        if name == "scheduled_decode":  # It does not store the stale scores.
+            assert all(op.word("callee").endswith("_tb") for op in shrunken_dots(cube))
         else:
             assert shrunken_dots(cube) == [], name
 

@@ -146,7 +146,8 @@ def main() -> None:
         if not sets:
             parser.error(f"{arguments.layers} is empty; run the capture step first")
         sets |= {layer.name: [layer] for layer in activations.synthetic(4096, 128, heads=4)}
-        rivals, kernels = {SCHEDULED: "comfy-kitchen"}, {SCHEDULED: hand_scheduled}
+        rivals = {SCHEDULED: "comfy-kitchen"}
+        kernels: dict[str, peers.Attend] = {SCHEDULED: hand_scheduled}
         if arguments.step == "errors":
             rivals, wanted = RIVALS, (*RIVALS, *RIVALS.values())
             kernels = {name: call for name, call in peers.available().items() if name in wanted}

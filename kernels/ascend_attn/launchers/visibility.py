@@ -34,7 +34,7 @@ def _by_search(device: Device, problem: Problem, x: Inputs, form: str | None) ->
     rows = height if form is None else _ASCEND_ROWS if on_cube else _NVIDIA_ROWS
     config = Config(min(rows, height) if problem.mask_blocks else rows, min(width, KEY_TILE))
     mask = x.attn_mask if form else None
-    shapes = [(problem.mask_blocks or (1, 1))[:2]]
+    shapes: list[tuple[int, ...]] = [(problem.mask_blocks or (1, 1))[:2]]
     shapes += [] if mask is None else [masks.compact(mask).shape[:2]]
     batch, heads = torch.broadcast_shapes(*shapes)
     tasks = Batch(batch * heads * length // config.block_n, heads, problem.len_q)

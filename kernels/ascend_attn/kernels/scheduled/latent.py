@@ -95,7 +95,7 @@ class Scores(NamedTuple):
     right: tl.int32
     """How many keys a token sees past its own."""
     bias_ptr: tl.tensor = None
-    """0 or -inf for each key of each request. The products that it hides are finite."""
+    """0 or -inf for each key of each request, up to 2^30 in all. It hides only finite products."""
 
 
 @helper
@@ -155,7 +155,7 @@ def _weigh_strips(
     source, corner = to_read(scores.products, step), to_write(scores.weights, step)
     cols = tl.arange(0, KEYS)[None, :]
     if scores.bias_ptr is not None:
-        first = tl.cast(part.request, tl.int64) * paging.capacity + stretch.key
+        first = part.request * paging.capacity + stretch.key
         bias = tl.load(scores.bias_ptr + first + cols, cols < stretch.count, 0.0)
     for row in range(0, part.tokens * layout.heads, STRIP):
         seen = part.position + row // layout.heads + scores.right + 1 - stretch.key

@@ -323,6 +323,28 @@ def test_the_first_config_compiles_at_the_first_try(call):
         assert call.error(CPU) <= 1  # A step down is an error in the tests.
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("release", "call"),
+    [
+        (
+            "1.1.0",
+            Cached("paged_attention_int8", "bf16", Size(1, 32, 2, 2, 1010, 64), 256, ("whole",)),
+        ),
+        (
+            "1.0.0",
+            Attention(
+                "int8_attention_float_pv", "bf16", Size(1, 2, 1, 52, 2367, 64), ("key_mask",)
+            ),
+        ),
+    ],
+    ids=["flag_past_15", "sums_lost_in_a_branch"],
+)
+def test_a_long_loop_is_right_with_an_older_compiler(release, call):
+    with emulate(compiler=release), gate.using("portable"):
+        assert call.error(CPU) <= 1
+
+
 @pytest.mark.parametrize("page_size", [0, 256])
 def test_paged_attention_never_shrinks_a_dot_of_256_keys(page_size):
     call = Cached("paged_attention", "bf16", Size(1, 4, 1, 1, 456, 128), page_size, ("whole",))

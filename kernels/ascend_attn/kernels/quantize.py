@@ -120,14 +120,15 @@ def channel_means(
         for row in range(part * stretch, tl.minimum(part * stretch + reach, keys), ROWS):
             if means.bias_ptr is None:
                 left = (keys - row).to(tl.float32) - tl.arange(0, ROWS).to(tl.float32)
-                counted, is_wanted = clip(left, 0.0, 1.0), True
+                counted, wanted = clip(left, 0.0, 1.0), 1
             else:
                 index = head * (tl.cdiv(keys, TILE) * (TILE // ROWS)) + row // ROWS
                 bias = tl.load(vector_at(means.bias_ptr, index, ROWS))
                 counted = tl.where(bias > FAINT, 1.0, 0.0)
                 found = tl.sum(counted, 0)
-                is_wanted, unmasked = (found > 0) & (unmasked < _SAMPLE), unmasked + found
-            if is_wanted:
+                wanted = ((found > 0) & (unmasked < _SAMPLE)).to(tl.int32)
+                unmasked += found
+            for _ in range(wanted):  # Compiler 1.0.0 loses the sums in a branch that is not taken.
                 tile = _read(k, at, h, row, keys, None, ROWS)
                 usual = _of_usual_size(tile, counted)
                 if means.v_ptr is not None:

@@ -164,6 +164,8 @@ class Paged:
         if lowering.on_cube:
             piece = min(piece, _LONGEST_PIECE)
         if piece == config.block_n:
+            if self._device.target.compiler == "1.1":  # It can count both dots' terms on one flag.
+                options = lowering.with_handovers(options, 2 * terms)
             return config.block_n, config.block_n, options
         if lowering.on_cube:
             keys = min(config.block_n, _MOST_DOTS // terms * piece)

@@ -338,7 +338,10 @@ def test_demo_on_the_emulator_gives_the_errors_of_the_interpreter(capsys):
 
     said, emulated = errors("--emulate")
     assert "on the emulator, compiled for Ascend910B3" in said
-    assert len(emulated) == 8
+    assert "hand-scheduled" in said
+    assert len(emulated) == 10
+    scheduled = [emulated.pop(2), emulated.pop(6)]
+    assert scheduled == pytest.approx(emulated[1::4], abs=0.05)
     assert emulated == pytest.approx(errors("--both")[1], abs=0.05)
 
 

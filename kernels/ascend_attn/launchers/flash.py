@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ascend_attn.config.shapes import Config, Tunable
@@ -57,6 +58,9 @@ class _Portable:
     def __init__(self, device: Device, problem: Problem, x: Inputs) -> None:
         self._device, self._problem, self._like = device, problem, shapes_of(x)
         self._queries = Streams(device.lowering, problem.layout, x.q)
+        self._keys = self._fast_keys = Streams(device.lowering, problem.layout, x.k, x.v)
+        if x.v.dtype == torch.float16:  # Its copy is aligned, whatever V is.
+            self._fast_keys = Streams(device.lowering, problem.layout, x.k, as_bf16(self._like.v))
         tunable, kind = FLASH, masks.mask_kind(problem, x.attn_mask, x.alibi_slopes is not None)
         if x.seed is not None or problem.options.p_format is not None:
             tunable, kind = DROPOUT, "dense"
@@ -72,7 +76,7 @@ class _Portable:
         lowering, (out, _) = device.lowering, problem.empty_outputs(like.q)
 
         def bind(v: Tensor, unshifted: bool) -> tuple[Launch, Loop, Scoring]:
-            streams = Streams(lowering, problem.layout, like.k, v)
+            streams = self._fast_keys if unshifted else self._keys
             call = Call.of("flash", problem, like, lengths, "portable")
             call = call._replace(described=streams.described, unshifted=unshifted)
             loop = choose_loop(lowering, call, given)

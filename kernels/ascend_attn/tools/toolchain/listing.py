@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from ascend_attn.tools.toolchain.mlir import Op, device_functions, memref_type
 
 _TRANSFERS = ("load_gm_to_", "store_ubuf_to_gm", "nd2nz_", "fixpipe_", "nz2nd_")
+_STAGE = "multibuffer_unroll_factor"  # Marks the loop of a pipeline's stage.
 _SCALAR_LOOP_TRIPS = 16  # Fewer scalar accesses in a row are page numbers or scales, not a tile.
 
 
@@ -44,6 +45,23 @@ class Values:
     def __init__(self, function: Op) -> None:
         self.function = function
         self._makers = {result: op for op in function.walk() for result in op.results}
+        self._over_grid = {id(loop) for loop in self._grid_loops()}
+
+    def _grid_loops(self) -> Iterator[Op]:
+        """With `--enable-auto-blockify-loop`, a core loops over its programs. Ours have one each.
+
+        That loop starts at the core's number, with a fixed step. Pipelining cuts it into stages.
+        """
+        for loop in self.function.regions[0].ops:
+            if loop.name == "scf.for":
+                start, _, step = map(self.constant, loop.operands[:3])
+                if start is None and step is not None:
+                    yield loop
+                    yield from (x for x in loop.regions[0].ops if _STAGE in x.attributes)
+
+    def is_pipelined(self) -> bool:
+        stages = (op for op in self.function.walk() if _STAGE in op.attributes)
+        return any(id(op) not in self._over_grid for op in stages)
 
     def constant(self, value: str) -> int | None:
         op = self._makers.get(value)
@@ -73,7 +91,7 @@ class Values:
             if op.name == "func.call":
                 yield op, times, depth
             elif op.name == "scf.for":
-                trips = self.trips(op)
+                trips = 1 if id(op) in self._over_grid else self.trips(op)
                 if depth == 1 and trips is None and any("sync_block" in x.name for x in op.walk()):
                     if has_key_loop:
                         continue
@@ -140,5 +158,5 @@ def read_listing(module: Op) -> Listing:
 
     has_cube = "AIC" in functions
     shared = not mentions("limit_sub_block_id0") and (not has_cube or mentions("get_sub_block_idx"))
-    pipelined = mentions("multibuffer_unroll_factor")
+    pipelined = any(Values(function).is_pipelined() for function in functions.values())
     return Listing(per_task, per_trip, has_cube, 1 + shared, pipelined, scalar_loops, ub_bytes)

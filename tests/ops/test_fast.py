@@ -327,7 +327,7 @@ def test_int8_redoes_packed_sequences(launches):
     q[89] = 40 * k[-1]
     tables = starts(70, 20), starts(INT8_KEYS, 300)
     with with_config("int8_attention", Config(64, 256, bypass=True)):
-        got = ascend_attn.int8_attention_varlen(q, k, v, *tables, return_lse=True)
+        got = ascend_attn.int8_attention_varlen(q, k, v, *tables, pv="int8", return_lse=True)
     assert_near(got, reference.packed_attention(q, k, v, *tables), INT8_TOLERANCE, 0.05)
     assert len(redone(launches)) == 1
 
@@ -471,7 +471,7 @@ def test_joined_tiles_of_a_bad_list_stay_inside_the_tensors(ascend, launches, op
     tensors = [x.contiguous() for x in on_cpu(qkv(33, 1000, DIM))]
     lists = torch.tensor([[[[0, 1, 2, 3, 4, 99, 99, 99, 99]]]], dtype=torch.int32)
     tables = {"block_lists": lists, "block_order": torch.zeros(2, dtype=torch.int32)}
-    name = "flash_attention_sparse" if op == "flash_attention" else op
+    name = "flash_attention_sparse" if op == "flash_attention" else INT8_OPS["float"]
     with with_config(name, Config(32, 256, bypass=True)):
         getattr(torch.ops.ascend_attn, op)(*tensors, **tables, causal=True, offset=617, block_k=256)
     assert [launch.loops for launch in launches] == [2]

@@ -11,6 +11,7 @@ from ascend_attn import testing
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
 from ascend_attn.config.store import Entry
+from ascend_attn.devices import gate
 from ascend_attn.tiles.records import kernel
 from ascend_attn.tools.emulator.launch import kernel_arguments
 from ascend_attn.tools.emulator.sync import FIX, MTE2, M, S, V
@@ -164,6 +165,7 @@ def flash(length=2048, heads=20, **options):
 
 
 @pytest.mark.ascend
+@gate.using("portable")
 def test_the_cube_works_as_long_as_a_count_by_hand_says():
     (timed,) = TimedNpu(B3, find_compiler(None)).time(flash())
     peak = 2 * 16**3 * B3.clock_hz * B3.cube_cores
@@ -173,6 +175,7 @@ def test_the_cube_works_as_long_as_a_count_by_hand_says():
 
 
 @pytest.mark.ascend
+@gate.using("portable")
 def test_the_time_follows_the_rates_and_the_shared_memory():
     def seconds(part=B3, **rates):
         return TimedNpu(part, find_compiler(None)).time(flash(), Rates(**rates))[0].seconds

@@ -48,6 +48,12 @@ def test_the_call_chooses_the_family(dtype, len_k, pv, kernel):
     assert {x.kernel for x in npu.launches if x.kernel.endswith("_forward")} == {kernel}
 
 
+def test_a_dense_mask_keeps_int8_portable():
+    with StandInNpu(PARTS["Ascend910B3"]).active() as npu, gate.using("scheduled"):
+        int8_attention(*empty(1, 300, 2048), torch.ones(300, 2048, dtype=torch.bool))
+    assert npu.launches[-1].kernel == "int8_forward"
+
+
 def test_after_warmup_no_int8_call_compiles():
     class Counting(StandInNpu):
         compiled = 0

@@ -36,7 +36,7 @@ INT8 = {
     )
     for pv, name in {"int8": "int8_attention", "float": "int8_attention_float_pv"}.items()
 }
-INT8_SCHEDULED = dataclasses.replace(SCHEDULED, name="int8_attention_scheduled")
+INT8_SCHEDULED = dataclasses.replace(SCHEDULED, name="int8_attention_scheduled", masks=("window",))
 
 
 class _Portable:

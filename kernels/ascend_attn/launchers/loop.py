@@ -181,8 +181,13 @@ def _keeps_unit_flag(call: Call, config: Config) -> bool:
 
 def _is_scheduled(lowering: Lowering, call: Call) -> bool:
     problem = call.problem
-    is_forward = call.kernel == "flash" or (call.kernel == "int8" and problem.options.pv == "float")
-    takes = is_forward and problem.keys.dtype in _NARROW and problem.keys.widest <= 256
+    # With int8, a dense mask and a window, Triton-Ascend's lowering does not finish.
+    is_int8 = call.kernel == "int8" and problem.options.pv == "float" and call.mask in (None, "key")
+    takes = (
+        (call.kernel == "flash" or is_int8)
+        and problem.keys.dtype in _NARROW
+        and problem.keys.widest <= 256
+    )
     if call.setting == "portable" or call.reweights or not (lowering.schedules and takes):
         return False
     if call.page and problem.len_q <= 16 * problem.keys.batch:

@@ -135,8 +135,7 @@ class ScheduledInt8Suite(ScheduledSuite):
     def variants(self, shape: ShapeClass) -> Iterable[Workload]:
         length = 333 if shape.length == "short" else 1101
         size = Size(1, 2, 1, length, length, shape.head_dim)
-        mask = "bool_mask" if shape.mask == "dense" else "key_mask"
-        yield Batched(shape.op, shape.dtype, size, ("causal", "window", mask))
+        yield Batched(shape.op, shape.dtype, size, ("causal", "window", "key_mask"))
 
     def cases(self) -> Iterator[Workload]:
         op = INT8_SCHEDULED.name
@@ -149,7 +148,7 @@ class ScheduledInt8Suite(ScheduledSuite):
             (130, 77, 128, "bf16", "junk"),
             (2300, 2100, 64, "fp16", "causal", "bottom_right", "bshd"),
             (300, 7000, 72, "bf16", "window", "bottom_right", "key_mask"),
-            (130, 1300, 128, "bf16", "float_mask"),
+            (130, 1300, 128, "bf16", "lowest_padding"),
             (130, 2100, 256, "bf16", "causal", "bottom_right", "narrow_v"),
             (300, 2700, 128, "bf16", "blocks", "junk"),
         ):

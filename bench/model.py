@@ -5,14 +5,13 @@ allows, and what others have measured. The range is what the disputed constants 
 """
 
 import argparse
-import itertools
 from pathlib import Path
 
 from model_cases import GROUPS, Case, dense
 
 from ascend_attn.devices import gate
+from ascend_attn.testing import profile
 from ascend_attn.tools.cli.common import add_compiler, progress, table
-from ascend_attn.tools.emulator.sync import PIPES
 from ascend_attn.tools.timeline.device import Timed, TimedNpu
 from ascend_attn.tools.timeline.rates import FAST, SLOW
 from ascend_attn.tools.toolchain.install import find_compiler
@@ -20,7 +19,6 @@ from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS, Part
 
 COLUMNS = ("modelled ms", "range", "portable", "limit", "busiest", "published ms")
 _FLOPS_PER_CYCLE = 2 * 16**3
-_DRAWN_CYCLES = 100_000
 
 
 def milliseconds(seconds: float) -> str:
@@ -57,25 +55,6 @@ def row(npu: TimedNpu, case: Case, quick: bool) -> list[str | None]:
     ]
 
 
-def draw(timed: Timed, path: Path) -> None:
-    """The start of the slowest program, with one lane per pipe."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 3.2), layout="constrained")
-    axes = figure.subplots()
-    lanes: list[str] = []
-    for core, (pipe, name) in itertools.product(timed.cores, enumerate(PIPES)):
-        bars = [(x.start, x.end - x.start) for x in core.spans if x.pipe == pipe]
-        if bars := [bar for bar in bars if bar[0] < _DRAWN_CYCLES]:
-            colour = "#d9822b" if core.number else "#0b62c4"
-            axes.broken_barh(bars, (len(lanes) - 0.4, 0.8), color=colour, linewidth=0)
-            lanes.append(f"{'vector' if core.number else 'cube'} {name}")
-    axes.set_yticks(range(len(lanes)), lanes)
-    axes.invert_yaxis()
-    axes.set(xlim=(0, _DRAWN_CYCLES), xlabel="cycles", title=f"{timed.launch.kernel}, modelled")
-    figure.savefig(path, dpi=100)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=PARTS, default=DEFAULT_PART)
@@ -86,7 +65,8 @@ def main() -> None:
     arguments = parser.parse_args()
     npu = TimedNpu(PARTS[arguments.target], find_compiler(arguments.compiler))
     if arguments.draw:
-        draw(npu.time(dense("exact", (1, 1, 8192, 8192, 128)).call)[-1], arguments.draw)
+        call = dense("exact", (1, 1, 8192, 8192, 128)).call
+        profile(call, target=arguments.target, compiler=arguments.compiler)[-1].draw(arguments.draw)
         return
     for name in arguments.group:
         rows = [row(npu, case, arguments.quick) for case in GROUPS[name]()]

@@ -5,14 +5,16 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 
-from ascend_attn import devices
+from ascend_attn.devices import CompileError
+from ascend_attn.tools.emulator import jit
 from ascend_attn.tools.emulator.device import EmulatedNpu
 from ascend_attn.tools.emulator.faults import EmulationError
 from ascend_attn.tools.timeline.device import TimedNpu
+from ascend_attn.tools.timeline.profile import Profile
 from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS, Part
 
-__all__ = ["EmulationError", "emulate", "modelled_time"]
+__all__ = ["CompileError", "EmulationError", "Profile", "emulate", "modelled_time", "profile"]
 
 _emulated = functools.cache(EmulatedNpu)
 _timed = functools.cache(TimedNpu)
@@ -24,11 +26,19 @@ def _part(target: str) -> Part:
     return PARTS[target]
 
 
+def _timeline(call: object, target: str, compiler: str | os.PathLike[str] | None) -> TimedNpu:
+    if not callable(call):
+        raise TypeError(f"call is a {type(call).__name__}; accepted: a function of no arguments")
+    return _timed(_part(target), find_compiler(compiler))
+
+
 @contextlib.contextmanager
 def emulate(
     target: str = DEFAULT_PART, compiler: str | os.PathLike[str] | None = None, fresh: bool = False
 ) -> Iterator[None]:
     """Inside this context, CPU tensors go through Huawei's compiler and run on the emulator.
+
+    That holds for this package's ops, and for `kernel[grid](...)` of any `@triton.jit` kernel.
 
     Args:
         target: The part to compile for, such as "Ascend910B3".
@@ -42,7 +52,8 @@ def emulate(
     The context applies to the calling thread.
     """
     part, found = _part(target), find_compiler(compiler)
-    with devices.using(EmulatedNpu(part, found, fresh=True) if fresh else _emulated(part, found)):
+    npu = EmulatedNpu(part, found, fresh=True) if fresh else _emulated(part, found)
+    with jit.launching(npu, lambda call: _timed(part, found).seconds(call)):
         yield
 
 
@@ -58,6 +69,15 @@ def modelled_time(
     `torch.empty`, and count as ordinary data. Index tensors are read. Host time and PyTorch's own
     operators are not counted. `target` and `compiler` are as in `emulate`.
     """
-    if not callable(call):
-        raise TypeError(f"call is a {type(call).__name__}; accepted: a function of no arguments")
-    return sum(timed.seconds for timed in _timed(_part(target), find_compiler(compiler)).time(call))
+    return _timeline(call, target, compiler).seconds(call)
+
+
+def profile(
+    call: Callable[[], object],
+    *,
+    target: str = DEFAULT_PART,
+    compiler: str | os.PathLike[str] | None = None,
+) -> list[Profile]:
+    """What `modelled_time` adds up: each launch, with its busy pipes and its on-chip memory."""
+    npu = _timeline(call, target, compiler)
+    return [Profile.of(timed, npu.module(timed.launch)) for timed in npu.time(call)]

@@ -18,29 +18,39 @@ def examples(page):
 
 def with_marks(page):
     downloads = "from_pretrained" in "".join(examples(page))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.models] * downloads)
+    compiles = "ascend_attn.testing" in "".join(examples(page))
+    marks = [pytest.mark.models] * downloads + [pytest.mark.ascend] * compiles
+    return pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the examples make CPU tensors")
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
-def test_examples(page):
+def test_examples(page, tmp_path, monkeypatch):
     for optional in ("transformers", "diffusers"):
         if re.search(rf"^(from|import) {optional}\b", "".join(examples(page)), re.MULTILINE):
             pytest.importorskip(optional)
+    if ".draw(" in "".join(examples(page)):
+        pytest.importorskip("matplotlib")
+        monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
-    for example in examples(page):
-        exec(compile(example, str(page), "exec"), namespace)
+    for number, example in enumerate(examples(page)):
+        file = tmp_path / f"example_{number}.py"  # Triton reads a kernel's source from its file.
+        file.write_text(example, "utf-8")
+        exec(compile(example, file, "exec"), namespace)
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
 
 
 def anchors(page):
-    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
-    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -61,7 +61,7 @@ def run_edited(npu, edit):
     launch = npu.launches[-1]
     text = edit(npu.module(launch))
     assert text != npu.module(launch)
-    Kernel(launch.kernel, mlir.parse(text)).run(run_time_arguments(launch), launch.grid[0])
+    Kernel(launch.kernel, mlir.parse(text)).run(run_time_arguments(launch), launch.grid)
 
 
 def without(pattern, count=1):

@@ -27,6 +27,9 @@ class Core:
             for space in (("ub",) if number else ("cbuf", "cc"))
         }
         self.flags_taken = 0
+        self.acquired: set[int] = set()
+        self.released: dict[int, tuple[int, ...]] = {}
+        """What had finished when this core gave up each lock, by the lock's address."""
         self._history, self._pipe = history, S
         self._incoming: list[Channel] = []
         self._outgoing: list[Channel] = []
@@ -82,6 +85,19 @@ class Core:
             if not in_place and not (repeated and other.view.touched().tobytes() == old):
                 raise self._race("write", view, other)
 
+    def update(self, view: MemRef, tile: Tile, function: np.ufunc) -> None:
+        """An atomic store. Those with one `function` may come in any order."""
+        kind = f"atomic {function.__name__}"
+        for other in self._races(kind, view):
+            raise self._race(kind, view, other)
+        old, new = (decode(values, view.element) for values in (view.get().values, tile.values))
+        view.put(Tile(encode(function(old, new), view.element), tile.undefined))
+
+    def release(self, lock: int) -> None:
+        """Finish all work, so that it is ordered with that of the lock's later holders."""
+        self.pipes.barrier_all()
+        self.released[lock] = self.pipes.clock(S)
+
     def spoil(self, view: MemRef) -> None:
         """Use a view as scratch space, which leaves it undefined."""
         if view.count:
@@ -109,7 +125,13 @@ class Core:
         pipes, pipe = self.pipes, self._pipe
         by = self, self.at
         access = Access(kind, view, *view.span(), pipes.first + pipe, pipes.ticks[pipe], by)
-        return self._history.add(access, pipes.clock(pipe))
+        races = self._history.add(access, pipes.clock(pipe))
+        return [x for x in races if not self._follows(x)] if self.acquired else races
+
+    def _follows(self, other: Any) -> bool:
+        """Whether a lock orders this core's work after another's access."""
+        released = other.by[0].released
+        return any(other.tick <= released[x][other.pipe] for x in self.acquired & released.keys())
 
     def _race(self, kind: str, view: MemRef, other: Access) -> EmulationError:
         core, instruction = other.by

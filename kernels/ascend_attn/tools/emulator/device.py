@@ -1,11 +1,13 @@
 """An NPU made of the real launch path, the real compiler and the emulator."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 
 from ascend_attn.devices import CompileError
+from ascend_attn.tools.emulator import library
 from ascend_attn.tools.emulator.launch import Kernel, kernel_arguments
 from ascend_attn.tools.toolchain import mlir
 from ascend_attn.tools.toolchain.compiler import compile_source
@@ -25,8 +27,8 @@ def run_time_arguments(launch: Launch) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _loaded(name: str, module: str) -> Kernel:
-    return Kernel(name, mlir.parse(module))
+def _loaded(name: str, module: str, release: str) -> Kernel:
+    return Kernel(name, mlir.parse(module), functools.partial(library.find, release=release))
 
 
 class EmulatedNpu(StandInNpu):
@@ -47,5 +49,15 @@ class EmulatedNpu(StandInNpu):
         """The compiler's last output for a launch."""
         return self._modules[id(launch.source)]
 
+    def cores(self, kernel: Kernel) -> int:
+        """How many of a kernel's programs the chip runs at a time."""
+        return self.part.cube_cores if 0 in kernel.core_numbers else self.part.vector_cores
+
+    def programs(self, kernel: Kernel, launch: Launch) -> int:
+        """With `--enable-auto-blockify-loop`, each core's program loops over its part of a grid."""
+        points = math.prod(launch.grid)
+        return min(points, self.cores(kernel)) if launch.source.release.blockifies else points
+
     def on_launch(self, launch: Launch) -> None:
-        _loaded(launch.kernel, self.module(launch)).run(run_time_arguments(launch), launch.grid[0])
+        kernel = _loaded(launch.kernel, self.module(launch), self.compiler.release)
+        kernel.run(run_time_arguments(launch), launch.grid, self.programs(kernel, launch))

@@ -7,7 +7,7 @@ class EmulationError(RuntimeError):
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(kind, detail)
         self.kind = kind
-        """ "undefined", "out of bounds", "race", "deadlock", "flag" or "unknown"."""
+        """Such as "race" or "out of bounds". docs/emulator.md lists them all."""
         self.detail = detail
         self.place = "a kernel"
 

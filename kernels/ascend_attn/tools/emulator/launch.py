@@ -1,5 +1,6 @@
 """Running a compiled kernel's programs, each on one cube core and its two vector cores."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ascend_attn.tools.emulator.core import Core
 from ascend_attn.tools.emulator.faults import EmulationError
 from ascend_attn.tools.emulator.memory import Buffer, Memory, MemRef
 from ascend_attn.tools.emulator.sync import History
-from ascend_attn.tools.emulator.translate import Library, translate
+from ascend_attn.tools.emulator.translate import Library, messages, translate
 from ascend_attn.tools.toolchain import mlir
 
 _ELEMENTS = {
@@ -22,7 +23,14 @@ _ELEMENTS = {
     torch.int32: "i32",
     torch.int16: "i16",
     torch.int8: "i8",
+    # Triton's IR has no unsigned types, and keeps a bool in a byte.
+    torch.uint64: "i64",
+    torch.uint32: "i32",
+    torch.uint16: "i16",
+    torch.uint8: "i8",
+    torch.bool: "i8",
 }
+_NO_LOCKS = Memory("the locks", np.empty(0, np.uint8))
 
 
 def _pointer(buffer: Buffer, element: str, base: int) -> MemRef:
@@ -36,6 +44,8 @@ def kernel_arguments(arguments: Mapping[str, Any]) -> list[Any]:
     def convert(name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return np.float32(value) if isinstance(value, float) else int(value)
+        if value.dtype not in _ELEMENTS:
+            raise TypeError(f"{name} is {value.dtype}, which an A2 or A3 part does not have")
         storage, size = value.untyped_storage(), value.element_size()
         if storage.data_ptr() not in memories:
             data = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
@@ -54,16 +64,21 @@ class Kernel:
 
     def __init__(self, name: str, module: mlir.Op, calls: Library = library.find) -> None:
         self.name = name
-        device = mlir.device_functions(module)
+        device, texts = mlir.device_functions(module), messages(module)
         try:
-            self._functions = {core: translate(op, calls) for core, op in device.items()}
+            self._functions = {core: translate(op, calls, texts) for core, op in device.items()}
         except EmulationError as error:
             error.place = name
             raise
         # Triton-Ascend passes the flags' address first, but not every kernel takes it.
         self._takes_flags = "ffts_base_address" in next(iter(device.values())).attributes
-        sizer = mlir.functions(module).get(f"{name}_infer_workspace_shape_function")
-        self.workspace_bytes = int(scalars.constant(sizer.regions[0].ops[0])) if sizer else 0
+
+        def inferred(what: str) -> int:
+            function = mlir.functions(module).get(f"{name}_infer_{what}_function")
+            return int(scalars.constant(function.regions[0].ops[0])) if function else 0
+
+        self.workspace_bytes = inferred("workspace_shape")
+        self._locks = np.full(inferred("sync_block_lock_num"), inferred("sync_block_lock_init"))
 
     @property
     def core_numbers(self) -> tuple[int, ...]:
@@ -72,18 +87,25 @@ class Kernel:
             return 0, 1, 2
         return (0,) if "AIC" in self._functions else (1,)
 
-    def run(self, arguments: Sequence[Any], programs: int) -> None:
-        """Run the programs one after another."""
-        history = History()
-        for program in range(programs):
+    def run(
+        self, arguments: Sequence[Any], grid: Sequence[int], programs: int | None = None
+    ) -> None:
+        """Run the programs one after another: one for each point of the grid, or `programs`."""
+        history, locks = History(), Memory("the locks", self._locks.copy().view(np.uint8))
+        for program in range(math.prod(grid) if programs is None else programs):
             cores = [Core(program, number, history) for number in self.core_numbers]
             workspace = Memory.unwritten("the workspace", self.workspace_bytes)
             with np.errstate(all="ignore"):  # Masked scores are -inf on purpose.
-                self.run_program(cores, workspace, arguments, programs)
+                self.run_program(cores, workspace, arguments, grid, locks)
             history.end_program()
 
     def run_program(
-        self, cores: Sequence[Any], workspace: Memory, arguments: Sequence[Any], programs: int
+        self,
+        cores: Sequence[Any],
+        workspace: Memory,
+        arguments: Sequence[Any],
+        grid: Sequence[int],
+        locks: Memory = _NO_LOCKS,
     ) -> None:
         """Let each core run until it has to wait for another, in turns."""
         for vector in cores[1:]:
@@ -91,7 +113,8 @@ class Kernel:
             vector.connect(cores[0])
         # The code adds its program's share to the start of the workspace of all programs.
         own = _pointer(Buffer.whole(workspace), "i8", -cores[0].program * self.workspace_bytes)
-        given = [*[0] * self._takes_flags, None, own, *arguments, programs, 1, 1]
+        shared = _pointer(Buffer.whole(locks), "i8", 0)
+        given = [*[0] * self._takes_flags, shared, own, *arguments, *grid]
         running: dict[Any, Iterator[None]] = {
             core: self._functions["AIV" if core.number else "AIC"](core, *given) for core in cores
         }

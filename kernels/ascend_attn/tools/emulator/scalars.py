@@ -25,6 +25,9 @@ _WRAPPING = {
     "arith.index_cast": "{s0}",
     "arith.index_castui": "{u0}",
     "arith.fptosi": "int(np.nan_to_num({0}))",
+    "arith.fptoui": "int(np.nan_to_num({0}))",
+    "arith.maxui": "max({u0}, {u1})",
+    "arith.minui": "min({u0}, {u1})",
 }
 _EXACT = {
     "arith.divsi": "quotient({0}, {1})",
@@ -83,7 +86,12 @@ def rounded(value: Any, element: str) -> np.float32:
     return np.float32(decode(encode(value, element), element))
 
 
-NAMES = {"np": np, "quotient": quotient, "remainder": remainder, "rounded": rounded}
+def reinterpreted(value: Any, source: str, target: str) -> int | np.float32:
+    number = decode(encode(value, source).view(STORED[target]), target)
+    return np.float32(number) if is_float(target) else int(number)
+
+
+NAMES = {"np": np} | {x.__name__: x for x in (quotient, remainder, rounded, reinterpreted)}
 """What the expressions use."""
 
 
@@ -128,6 +136,12 @@ def expression(op: Op, operands: list[str]) -> str | None:
     elif name in ("arith.cmpi", "arith.cmpf"):
         tests = _INTEGER_TESTS if name == "arith.cmpi" else _FLOAT_TESTS
         template = f"1 if {tests[int(str(op.word('predicate')))]} else 0"
+    elif name in ("arith.bitcast", "hivm.hir.bitcast") and not result.startswith("memref"):
+        template = f"reinterpreted({{0}}, {source!r}, {result!r})"
+    elif name in ("arith.mului_extended", "arith.mulsi_extended"):
+        product = "{u0} * {u1}" if "mului" in name else "{0} * {1}"
+        halves = product, f"{product} >> {_bits(result)}"
+        template = ", ".join(_wrapped(half, result) for half in halves)
     elif name in _EXACT:
         template = _EXACT[name]
     elif name == "arith.index_cast" and _bits(source) <= _bits(result):

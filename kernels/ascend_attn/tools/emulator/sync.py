@@ -151,7 +151,7 @@ class Channel:
 
 class Access(NamedTuple):
     kind: str
-    """ "read", "write" or "scratch", which writes values that nothing reads."""
+    """ "read", "write", an atomic such as "atomic add", or "scratch", which nothing reads."""
     view: MemRef
     start: int
     end: int
@@ -181,6 +181,7 @@ class History:
             if other.start < access.end
             and access.start < other.end
             and (other.tick != access.tick or other.by != access.by)
+            and not (other.kind == access.kind and access.kind.startswith("atomic"))
             and np.shares_memory(other.view.touched(), access.view.touched())
         ]
         self._running[memory, writes].setdefault(access.pipe, []).append(access)
@@ -201,7 +202,9 @@ class History:
         """Programs share only the caller's tensors."""
         for key, by_pipe in self._running.items():
             if key[0].shadow is None and by_pipe:
-                self._ended[key] += [x for some in by_pipe.values() for x in some]
-                spans = [[x.start for x in self._ended[key]], [x.end for x in self._ended[key]]]
-                self._ended_spans[key] = np.array(spans)
+                self._ended[key] += (new := [x for some in by_pipe.values() for x in some])
+                spans = np.array([[x.start for x in new], [x.end for x in new]])
+                self._ended_spans[key] = np.hstack(
+                    [self._ended_spans.get(key, spans[:, :0]), spans]
+                )
         self._running.clear()

@@ -7,7 +7,7 @@ through the `core` that it is given, so the same code serves for results and for
 import ast
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ascend_attn.tools.emulator import memory, scalars
@@ -58,7 +58,7 @@ def _view(op: Op, operands: list[str]) -> str | None:
         return [_fill(op.integers(f"static_{name}"), rest) for name in names]
 
     match op.name:
-        case "memref.cast":
+        case "memref.cast" | "llvm.getelementptr":  # The latter only leads to a message's start.
             return source
         case "memref.subview":
             offsets, sizes, steps = lists("offsets", "sizes", "strides")
@@ -119,8 +119,8 @@ def _sync(op: Op, operands: list[str]) -> str | None:
 
 
 class _Translator:
-    def __init__(self, library: Library) -> None:
-        self.library = library
+    def __init__(self, library: Library, texts: Mapping[str, str]) -> None:
+        self.library, self.texts = library, texts
         self.lines: list[str] = []
         self.scope: dict[str, Any] = {"memory": memory, **scalars.NAMES}
         self.names: dict[str, str] = {}
@@ -151,7 +151,7 @@ class _Translator:
         first, outer, self.scalar_ops = len(self.lines) - 1, self.scalar_ops, 1  # The branch.
         for op in region.ops:
             operands = [self.names[value] for value in op.operands]
-            if op.name in ("scf.yield", "func.return"):
+            if op.name in ("scf.yield", "scf.condition", "func.return"):
                 if results:
                     self.emit(f"{_tuple(results)} = {_tuple(operands)}")
             elif op.name not in _NO_EFFECT:
@@ -162,14 +162,28 @@ class _Translator:
         self.known, self.scalar_ops = self.known.parents, outer
 
     def operation(self, op: Op, operands: list[str]) -> None:
-        if op.name == "arith.constant":
+        if op.name in ("arith.constant", "llvm.mlir.constant"):
             value = scalars.constant(op)
             self.names[op.results[0]] = f"({value})" if type(value) is int else self.share(value)
+        elif op.name == "llvm.mlir.addressof":
+            self.names[op.results[0]] = self.share(self.texts[str(op.word("global_name"))])
         elif op.name == "scf.for":
             index, *carried = self.declare(op.regions[0].arguments)
             self.emit(f"{_tuple(carried)} = {_tuple(operands[3:])}")
             self.block(f"for {index} in range{_tuple(operands[:3])}:", op.regions[0], carried)
             self.names.update(zip(op.results, carried, strict=True))
+        elif op.name == "scf.while":
+            test, body = op.regions
+            carried, passed = self.declare(test.arguments), self.declare(op.results)
+            self.names.update(zip(body.arguments, passed, strict=True))
+            (more,) = self.declare(["more"])
+            self.emit(f"{_tuple(carried)} = {_tuple(operands)}")
+            self.emit("while True:")
+            self.known = self.known.new_child()
+            self.block("if True:", test, [more, *passed])
+            self.emit(f"if not {more}: break")
+            self.block("else:", body, carried)
+            self.known = self.known.parents
         elif op.name == "scf.if":
             results = self.declare(op.results)
             for header, region in zip((f"if {operands[0]}:", "else:"), op.regions, strict=True):
@@ -205,8 +219,17 @@ class _Translator:
         raise EmulationError("unknown", f"the emulator has no model of {op}")
 
 
-def translate(function: Op, library: Library) -> Function:
-    translator, body = _Translator(library), function.regions[0]
+def messages(module: Op) -> dict[str, str]:
+    """The texts that a module prints, by their symbols."""
+    return {
+        str(op.word("sym_name")): found[1]
+        for op in module.regions[0].ops
+        if op.name == "llvm.mlir.global" and (found := re.search(r'value = "(.*?)"', op.attributes))
+    }
+
+
+def translate(function: Op, library: Library, texts: Mapping[str, str]) -> Function:
+    translator, body = _Translator(library, texts), function.regions[0]
     parameters = ", ".join(translator.declare(body.arguments))
     translator.block(f"def run(core, {parameters}):", body, [])
     source = "\n".join([*translator.lines, "    yield from ()"])

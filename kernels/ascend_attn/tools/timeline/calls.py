@@ -93,6 +93,39 @@ def binary(a: Any, b: Any, result: MemRef, *rest: Any, op: str) -> tuple[float, 
     return _elementwise(op, result, a, b)
 
 
+@COSTS(r"reduce_(?:max|min)_with_index_\w+")
+def reduce_with_index(core: TimedCore, x: MemRef, *rest: Any) -> None:
+    """Estimated as a fold, a compare and a select over the source."""
+    core.run(V, sum(_instruction(op, _steps(x)) for op in ("max", "other", "sel")))
+
+
+@COSTS(r"cum(?:sum|prod)_(?P<axes>a?ra)_\w+")
+def scan(core: TimedCore, x: MemRef, result: MemRef, axes: str) -> None:
+    """CumOpUtils.h takes one instruction for each step along the axis."""
+    core.run(V, _instruction("add", _steps(x), x.sizes[axes.index("r")]))
+
+
+@COSTS(r"flip_\w+")
+def flip(core: TimedCore, x: MemRef, result: MemRef) -> None:
+    """Flip1D.cpp has only scalar code."""
+    core.run_as_scalars(V, x.count)
+
+
+@COSTS(r"(?P<op>gather|interleave|deinterleave|mul_extended|sort)_\w+")
+def rearrange(core: TimedCore, x: MemRef, y: MemRef, *rest: Any, op: str) -> None:
+    """Estimated as three ordinary instructions, and a sort as one for each doubling of its runs."""
+    passes = y.count.bit_length() if op == "sort" else 3
+    core.run(V, passes * _instruction("other", _steps(y)))
+
+
+@COSTS(
+    r"sync_block_(?:un)?lock\w*|free_lock_var\w*|(?:_mlir_ciface_)?(?:print|assert)_\w+|\w+_debug"
+)
+def drain(core: TimedCore, *operands: Any) -> None:
+    """Neither the wait for another program's turn nor the way to the host is modelled."""
+    core.barrier_all()
+
+
 @COSTS(r"(?:enablevcg?_)?reduce_(?P<op>[a-z]+)_(?P<axes>[a-z01]+)_\w+")
 @_remembered
 def reduce(x: MemRef, *rest: Any, op: str, axes: str) -> tuple[float, int]:

@@ -88,12 +88,13 @@ def hbm_bytes(
 
 
 def share(
-    sample: Sequence[Program], weight: float, part: Part, rates: Rates, warm: bool
+    sample: Sequence[Program], weight: float, part: Part, rates: Rates, warm: bool, turns: int = 1
 ) -> tuple[float, dict[str, float]]:
     """The seconds that the programs take together, and those that each shared unit works.
 
     Each program of the sample stands for `weight` of the launch. It spreads its demands evenly over
-    its time, and all the programs that still run slow down by the same factor.
+    its time, and all the programs that still run slow down by the same factor. With more
+    programs than cores, each core runs `turns` of them, one after another.
     """
 
     def demands(program: Program) -> tuple[int, int]:
@@ -101,7 +102,7 @@ def share(
         moved = sum(traffic.size for core in cores for traffic in core.traffic.values())
         return sum(core.flags_set for core in cores), moved
 
-    ends = sorted((seconds_alone(program), *demands(program)) for program in sample)
+    ends = sorted((turns * seconds_alone(program), *demands(program)) for program in sample)
     flags, moved = sum(end[1] for end in ends), sum(end[2] for end in ends)
     reads, writes = hbm_bytes(sample, weight, part, warm)
     through_hbm = reads + writes + rates.hbm_turn * min(reads, writes)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ascend_attn import devices
+from ascend_attn.tools.emulator import jit
 from ascend_attn.tools.emulator.device import EmulatedNpu, run_time_arguments
 from ascend_attn.tools.emulator.launch import Kernel
 from ascend_attn.tools.emulator.memory import Memory
@@ -39,6 +39,8 @@ class Timed:
     seconds: float
     shared: dict[str, float]
     """The seconds that each unit works which all cores share: "flags", "L2" and "HBM"."""
+    turns: int = 1
+    """How many programs a core runs, one after another."""
 
     @property
     def core_seconds(self) -> float:
@@ -55,7 +57,7 @@ class Timed:
             for pipe_name, used in zip(PIPES, cycles, strict=True):
                 if used:
                     name = f"{'vector' if core.number else 'cube'} {pipe_name}"
-                    shares[name] = used / core.clock_hz / self.seconds
+                    shares[name] = self.turns * used / core.clock_hz / self.seconds
         return shares
 
 
@@ -89,27 +91,38 @@ class TimedNpu(EmulatedNpu):
         self, call: Callable[[], Any], rates: Rates | None = None, warm: bool = False
     ) -> list[Timed]:
         """Each launch of `call`. If `warm`, its tensors start in the L2 cache, if they fit."""
+        outer = self._rates, self._warm, self._timed  # `triton.autotune` times calls in a call.
         self._rates, self._warm, self._timed = rates or Rates(), warm, []
-        with devices.using(self):
-            call()
-        return self._timed
+        try:
+            with jit.launching(self, self.seconds):
+                call()
+            return self._timed
+        finally:
+            self._rates, self._warm, self._timed = outer
+
+    def seconds(self, call: Callable[[], Any]) -> float:
+        return sum(timed.seconds for timed in self.time(call))
 
     def on_launch(self, launch: Launch) -> None:
-        kernel, programs = _loaded(launch.kernel, self.module(launch)), launch.grid[0]
+        kernel = _loaded(launch.kernel, self.module(launch))
+        if not (programs := self.programs(kernel, launch)):
+            return
         arguments = run_time_arguments(launch)
 
         def run(program: int) -> list[TimedCore]:
             numbers = kernel.core_numbers[:2]
             cores = [TimedCore(program, n, self._rates, self.part.clock_hz) for n in numbers]
-            kernel.run_program(cores, _WORKSPACE, arguments, programs)
+            kernel.run_program(cores, _WORKSPACE, arguments, launch.grid)
             return cores
 
         ran = [run(0)]
         stride = 1 + programs * sum(len(core.spans) for core in ran[0]) // _MOST_INSTRUCTIONS
         ran += map(run, range(programs - 1, 0, -stride))
-        seconds, shared = chip.share(ran, programs / len(ran), self.part, self._rates, self._warm)
+        weight, turns = programs / len(ran), -(-programs // self.cores(kernel))
+        seconds, shared = chip.share(ran, weight, self.part, self._rates, self._warm, turns)
         slowest = max(ran, key=chip.seconds_alone)
-        self._timed.append(Timed(launch, slowest, self._rates.launch_seconds + seconds, shared))
+        seconds += self._rates.launch_seconds
+        self._timed.append(Timed(launch, slowest, seconds, shared, turns))
         if _writes_indices(launch, ran):  # Later launches read them.
             given = {name: _ordinary(x) for name, x in launch.arguments.items()}
             super().on_launch(dataclasses.replace(launch, arguments=given))

@@ -115,12 +115,13 @@ class Values:
         has_calls = any(op.name == "func.call" for op in loop.walk())
         return accesses(loop) and ((self.trips(loop) or 0) >= _SCALAR_LOOP_TRIPS or not has_calls)
 
-    def ub_bytes(self) -> int:
+    def bytes_in(self, space: str) -> int:
+        """How far the function's buffers reach into an on-chip memory."""
         casts = (op for op in self.function.walk() if op.name == "hivm.hir.pointer_cast")
         ends = [
             (self.constant(op.operands[0]) or 0) + (kind.count or 0) * kind.bits // 8
             for op in casts
-            if (kind := memref_type(op.result_types[0])).space == "ub"
+            if (kind := memref_type(op.result_types[0])).space == space
         ]
         return max(ends, default=0)
 
@@ -148,7 +149,7 @@ def read_listing(module: Op) -> Listing:
         values = Values(function)
         loops = [op for op in function.walk() if op.name == "scf.for"]
         scalar_loops += sum(map(values.is_scalar_loop, loops))
-        ub_bytes = max(ub_bytes, values.ub_bytes())
+        ub_bytes = max(ub_bytes, values.bytes_in("ub"))
         for call, times, depth in values.calls(function):
             if depth:
                 _add_call(per_trip if depth > 1 else per_task, values, call, times, core == "AIC")

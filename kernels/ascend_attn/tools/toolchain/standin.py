@@ -6,12 +6,17 @@ It runs on Triton-Ascend 3.2.0, with the defaults of the release that goes with 
 """
 
 import contextlib
+import copy
 import functools
+import hashlib
 import io
+import re
 import threading
 import types
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,7 +31,13 @@ from ascend_attn.devices.ascend import ND, AscendDevice
 from ascend_attn.devices.releases import NEWEST, RELEASES, Release
 from ascend_attn.tools.toolchain.parts import Part
 
-_LOCK = threading.RLock()
+LOCK = threading.RLock()
+"""Held while Triton's driver is replaced, and while a launch runs."""
+_ANALYSIS = "enable_select_analysis"
+# Triton-Ascend 3.2.2 lets no core loop over the grid if a kernel has one of these.
+_KEEPS_ITS_GRID = re.compile(
+    r"tt\.atomic_|tt\.elementwise_inline_asm|isVolatile = true|cacheModifier ="
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,10 @@ class Driver:
     def get_device_properties(self, device: int) -> dict[str, int]:
         return {"num_aicore": self.part.cube_cores, "num_vectorcore": self.part.vector_cores}
 
+    def get_benchmarker(self) -> Callable[..., Any]:
+        """What `triton.autotune` keeps for use on a real device, as `NPUDriver` gives it."""
+        return triton.testing.do_bench  # type: ignore[no-any-return]
+
     def is_current_stream_capturing(self) -> bool:
         return False
 
@@ -90,7 +105,7 @@ class Driver:
         """`torch.npu.device`. Inside it, this is also Triton's driver."""
         drivers = triton.runtime.driver
         # Triton-Ascend prints a line for each tuning option that it is given.
-        with _LOCK, contextlib.redirect_stdout(io.StringIO()):
+        with LOCK, contextlib.redirect_stdout(io.StringIO()):
             saved, previous = dict(vars(drivers)), self.current_device
             drivers.set_active(self)
             self.current_device = index
@@ -107,7 +122,8 @@ class _Compiled:
     function = packed_metadata = None
     __getitem__ = triton.compiler.CompiledKernel.__getitem__
 
-    def __init__(self, source: Source, launched: Callable[..., None]) -> None:
+    def __init__(self, source: Source, launched: Callable[..., None], **stages: str) -> None:
+        self.asm = stages
         self.run = functools.partial(launched, source)
         self.metadata = types.SimpleNamespace(**source.options)
 
@@ -118,6 +134,27 @@ class _Compiled:
         return None
 
 
+class _Traced:
+    """An `ASTSource` that is known by its Triton IR, and not by its file.
+
+    Another person's kernel can call into any file and read any global, or come from a notebook.
+    Tracing it here also lets Triton's own errors, which quote the source, reach that person.
+    """
+
+    def __init__(self, ast: Any, target: GPUTarget, options: Mapping[str, Any]) -> None:
+        from triton._C.libtriton import ir
+
+        self.name, self.signature, self.attrs = ast.name, ast.signature, ast.attrs
+        self.constants, self.make_ir = ast.constants, ast.make_ir
+        self.fn = types.SimpleNamespace(fn=_Traced)  # The cache of lowerings hashes its file.
+        backend, context = triton.compiler.make_backend(target), ir.context()
+        context.disable_multithreading()
+        ir.load_dialects(context)
+        functions, modules = backend.get_codegen_implementation(), backend.get_module_map()
+        module = ast.make_ir(backend.parse_options(options), functions, modules, context)
+        self.text = str(module)
+
+
 class StandInNpu(AscendDevice):
     """Records each launch in `launches`, and runs nothing. The tensors stay on the CPU."""
 
@@ -125,6 +162,8 @@ class StandInNpu(AscendDevice):
         self.part = part
         self.driver = Driver(part)
         self.launches: list[Launch] = []
+        self.tuned: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """The choices of each `triton.autotune`."""
         self._kernels: dict[Any, Any] = {}
         self._chosen: tuple[ShapeClass | None, Config | None] = None, None
         super().__init__(index, self.driver, compiler)
@@ -173,12 +212,38 @@ class StandInNpu(AscendDevice):
         if kernel.fn not in self._kernels:
             # A copy, which keeps stand-in binaries out of the real kernel's cache.
             scalars = [p.name for p in kernel.params if p.do_not_specialize]
-            copy = type(kernel)(kernel.fn, do_not_specialize=scalars)
-            copy.create_binder(triton.compiler.make_backend(self.driver.get_current_target()))
-            copy.compile = self._compile
-            self._kernels[kernel.fn] = copy
-        options = {"enable_select_analysis": self.release.analyses_selects, **options}
+            twin = type(kernel)(kernel.fn, do_not_specialize=scalars)
+            self._kernels[kernel.fn] = self._adopt(twin)
+        options = {_ANALYSIS: self.release.analyses_selects, **options}
         return super().load(self._kernels[kernel.fn], unit, args, options)
+
+    def run(self, kernel: Any, *args: Any, **keywords: Any) -> Any:
+        """`JITFunction.run`, for a kernel from outside this package. It gets no option of ours.
+
+        The caller makes `self.driver` Triton's driver.
+        """
+        with LOCK:
+            if kernel not in self._kernels:
+                self._kernels[kernel] = self._adopt(copy.copy(kernel))
+            twin, self._running = self._kernels[kernel], (None, None)
+            defaults = {} if _ANALYSIS in keywords else {_ANALYSIS: self.release.analyses_selects}
+            twin.compile = functools.partial(self._compile_foreign, defaults)
+            return twin.run(*args, **keywords)
+
+    def _adopt(self, twin: Any) -> Any:
+        twin.create_binder(triton.compiler.make_backend(self.driver.get_current_target()))
+        twin.compile, twin.cache, twin.stands_in = self._compile, defaultdict(dict), True
+        return twin
+
+    def _compile_foreign(
+        self, defaults: Mapping[str, Any], ast: Any, target: GPUTarget, options: Mapping[str, Any]
+    ) -> _Compiled:
+        traced = _Traced(ast, target, options)
+        options = {**options, **defaults, "hash": hashlib.sha256(traced.text.encode()).hexdigest()}
+        blockifies = self.release.blockifies and not _KEEPS_ITS_GRID.search(traced.text)
+        source = Source(traced, target, options, replace(self.release, blockifies=blockifies))
+        self.on_compile(source)
+        return _Compiled(source, self._launched, ttir=traced.text)
 
     def _compile(self, ast: Any, target: GPUTarget, options: Mapping[str, Any]) -> _Compiled:
         source = Source(ast, target, options, self.release)
@@ -189,5 +254,5 @@ class StandInNpu(AscendDevice):
         values = rest[5:]  # After the function, two kinds of metadata and two hooks.
         arguments = source.ast.constants | dict(zip(source.ast.signature, values, strict=True))
         device = self.driver.current_device
-        with _LOCK:
+        with LOCK:
             self.on_launch(Launch(source, device, stream, (x, y, z), arguments, *self._running))

@@ -4,7 +4,22 @@ Their meaning is taken from `bishengir/lib/Template` in AscendNPU-IR 1.2.0. Each
 the file that it follows.
 """
 
-from ascend_attn.tools.emulator.library import cube, transfers, vector  # noqa: F401
+from collections.abc import Callable
+
+from ascend_attn.devices.releases import NEWEST
+from ascend_attn.tools.emulator.library import (  # noqa: F401
+    alignment,
+    cube,
+    debug,
+    lanes,
+    programs,
+    transfers,
+    vector,
+)
 from ascend_attn.tools.emulator.library.symbols import CALLS
 
-find = CALLS.find
+
+def find(symbol: str, release: str = NEWEST) -> Callable[..., None] | None:
+    """The model of a call, in the library that goes with a compiler's `release`."""
+    call = CALLS.find(symbol)
+    return call and alignment.checked(symbol, call, release)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from ascend_attn.tools.emulator.core import Core
 from ascend_attn.tools.emulator.elements import encode
 from ascend_attn.tools.emulator.faults import EmulationError
@@ -10,6 +12,7 @@ from ascend_attn.tools.emulator.memory import BLOCK_BYTES, MemRef, Tile
 from ascend_attn.tools.emulator.sync import MTE2, MTE3
 
 _PAD_WITH_ZERO, _PAD_WITH_VALUE = 0, 2
+_ATOMIC = {1: np.add, 2: np.maximum, 3: np.minimum}  # `AtomicKind` in DMAUtils.h
 
 
 def moves_in_blocks(local: MemRef) -> bool:
@@ -50,8 +53,12 @@ def load(core: Core, source: MemRef, target: MemRef, mode: int, value: Any, left
 @CALLS(r"store_ubuf_to_gm_\dd_\w+")
 def store(core: Core, source: MemRef, target: MemRef, atomic: int) -> None:
     """Ubuf/Copy*.cpp."""
-    if atomic:
-        raise EmulationError("unknown", "the emulator has no model of an atomic store")
+    if atomic and not moves_in_blocks(source):
+        raise EmulationError("unknown", "the library has no atomic store for these strides")
     if source.count:
         core.issue(MTE3)
-        core.write(target._replace(sizes=source.sizes), core.read(source))
+        target, tile = target._replace(sizes=source.sizes), core.read(source)
+        if atomic:
+            core.update(target, tile, _ATOMIC[atomic])
+        else:
+            core.write(target, tile)

@@ -35,6 +35,8 @@ _BINARY: dict[str, Any] = {
     "shl": np.left_shift,
     "shr": np.right_shift,
 }
+_FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_FOLDS |= {"andi": "and", "ori": "or", "xori": "xor"}
 _TESTS = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -45,7 +47,7 @@ _TESTS = {
 }
 
 
-def _numbers(core: Core, operand: Any, result: MemRef, element: str | None = None) -> Tile:
+def numbers(core: Core, operand: Any, result: MemRef, element: str | None = None) -> Tile:
     """A view or a scalar, in the shape of the result. An axis of size 1 broadcasts."""
     if not isinstance(operand, MemRef):
         element = element or result.element
@@ -57,19 +59,26 @@ def _numbers(core: Core, operand: Any, result: MemRef, element: str | None = Non
     return Tile(decode(values, operand.element), undefined)
 
 
+def _unsigned(operand: Any, unsigned: str | None) -> Any:
+    """Only a symbol says that integers are unsigned. Its operands' types need not."""
+    if unsigned and isinstance(operand, MemRef) and operand.element[0] == "i" and operand.bits > 1:
+        return operand._replace(element=f"u{operand.element}")
+    return operand
+
+
 def _either(*tiles: Tile) -> Array | None:
     marks = [tile.undefined for tile in tiles if tile.undefined is not None]
     return functools.reduce(np.logical_or, marks) if marks else None
 
 
-def _instruction(
+def instruction(
     core: Core, result: MemRef, rest: Sequence[Any], compute: Callable[[], Tile]
 ) -> None:
     """Compute numbers, spoil any scratch space among the `rest` of the operands, and store."""
     if result.count:
         core.issue(V)
-        numbers, undefined = compute()
-        values = encode(numbers, result.element)
+        values, undefined = compute()
+        values = encode(values, result.element)
         for scratch in rest:
             if isinstance(scratch, MemRef):
                 core.spoil(scratch)
@@ -82,10 +91,10 @@ def _map(
     element = next((x.element for x in sources if isinstance(x, MemRef)), None)
 
     def compute() -> Tile:
-        tiles = [_numbers(core, source, result, element) for source in sources]
+        tiles = [numbers(core, source, result, element) for source in sources]
         return Tile(function(*[tile.values for tile in tiles]), _either(*tiles))
 
-    _instruction(core, result, rest, compute)
+    instruction(core, result, rest, compute)
 
 
 @CALLS(rf"v(?P<op>{'|'.join(_UNARY)})_\dd_\w+")
@@ -94,10 +103,33 @@ def unary(core: Core, x: MemRef, result: MemRef, *rest: Any, op: str) -> None:
     _map(core, _UNARY[op], [x], result, rest)
 
 
-@CALLS(rf"v(?P<op>{'|'.join(_BINARY)})s?(?:_vs|_sv)?_\dd_\w+")
-def binary(core: Core, a: Any, b: Any, result: MemRef, *rest: Any, op: str) -> None:
+@CALLS(rf"v(?P<op>{'|'.join(_BINARY)})s?(?:_vs|_sv)?_\dd_(?P<u>u)?\w+")
+def binary(core: Core, a: Any, b: Any, result: MemRef, *rest: Any, op: str, u: str | None) -> None:
     """Elementwise/EltWise*.cpp. Either source may be a scalar."""
-    _map(core, _BINARY[op], [a, b], result, rest)
+    _map(core, _BINARY[op], [_unsigned(a, u), _unsigned(b, u)], result, rest)
+
+
+@CALLS(r"vpow_1d_int32_t")
+def power(core: Core, base: MemRef, exponent: MemRef, result: MemRef, *rest: Any) -> None:
+    """Pow/Pow1D.cpp."""
+
+    def whole(x: Array, n: Array) -> Array:
+        return np.where((n < 0) & (abs(x) != 1), 0, x ** abs(n))
+
+    _map(core, whole, [base, exponent], result, rest)
+
+
+@CALLS(r"mul_extended_1d_int16_t")
+def widen(core: Core, a: MemRef, b: MemRef, high: MemRef, low: MemRef, *rest: Any) -> None:
+    """MulExtended/MulExtended1D.cpp."""
+    if high.count:
+        core.issue(V)
+        x, y = (numbers(core, each, high) for each in (a, b))
+        product = x.values.astype(np.int32) * y.values
+        for scratch in rest:
+            core.spoil(scratch)
+        for view, half in ((high, product >> 16), (low, product)):
+            core.write(view, Tile(encode(half, view.element), _either(x, y)))
 
 
 @CALLS(rf"vcmps?_(?P<test>{'|'.join(_TESTS)})_1d_\w+")
@@ -111,19 +143,22 @@ def select(core: Core, condition: MemRef, a: Any, b: Any, result: MemRef, *rest:
     """CmpSel/Sel1D.cpp. The side that is not chosen may be undefined."""
 
     def compute() -> Tile:
-        chosen, *sides = (_numbers(core, x, result) for x in (condition, a, b))
+        chosen, *sides = (numbers(core, x, result) for x in (condition, a, b))
         marks = None
         if _either(*sides) is not None:
             marks = np.where(chosen.values, *(x is not None and x for _, x in sides))
         values = np.where(chosen.values, *(side.values for side in sides))
         return Tile(values, _either(chosen, Tile(values, marks)))
 
-    _instruction(core, result, rest, compute)
+    instruction(core, result, rest, compute)
 
 
-@CALLS(r"vcast_\w+_\dd_with_mode")
-def cast(core: Core, x: MemRef, result: MemRef, mode: int) -> None:
+@CALLS(r"vcast_(?P<u_in>u)?\w+_to_(?P<u_out>u)?\w+_\dd_with_mode")
+def cast(
+    core: Core, x: MemRef, result: MemRef, mode: int, u_in: str | None, u_out: str | None
+) -> None:
     """Cast/Cast*.cpp."""
+    x, result = _unsigned(x, u_in), _unsigned(result, u_out)
     if result.count:
         core.issue(V)
         values, undefined = core.read(x)
@@ -137,17 +172,17 @@ def copy(core: Core, x: Any, result: MemRef, *rest: Any) -> None:
     _map(core, np.copy, [x], result, rest)
 
 
-@CALLS(r"(?:enablevcg?_)?reduce_(?P<op>sum|max|min)_(?P<axes>a*ra?|ra0a1)_\w+")
+@CALLS(rf"(?:enablevcg?_)?reduce_(?P<op>{'|'.join(_FOLDS)})_(?P<axes>a*ra?|ra0a1)_\w+")
 def reduce(core: Core, x: MemRef, result: MemRef, *rest: Any, op: str, axes: str) -> None:
     """Reduction/Reduce*.cpp. The "r" in `axes` is the one that is reduced, to size 1."""
 
     def compute() -> Tile:
-        (values, undefined), axis = _numbers(core, x, x), axes.index("r")
-        function = _BINARY["add" if op == "sum" else op]
+        (values, undefined), axis = numbers(core, x, x), axes.index("r")
+        function = _BINARY[_FOLDS[op]]
         marks = None if undefined is None else undefined.any(axis, keepdims=True)
         return Tile(function.reduce(values, axis, keepdims=True), marks)
 
-    _instruction(core, result, rest, compute)
+    instruction(core, result, rest, compute)
 
 
 @CALLS(r"transpose_\dd_(?P<last>with|without)_last_axis_\w+")
@@ -165,4 +200,4 @@ def arange(core: Core, result: MemRef, start: int, *steps: int) -> None:
     def compute() -> Tile:
         return Tile(start + np.tensordot(steps, np.indices(result.sizes), 1))
 
-    _instruction(core, result, (), compute)
+    instruction(core, result, (), compute)

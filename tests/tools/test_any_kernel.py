@@ -64,7 +64,7 @@ def test_triton_is_as_it_was_outside_the_context_and_in_other_threads():
 
 def test_a_kernel_with_no_file_is_known_by_all_that_it_reads(monkeypatch):
     """As in a notebook, where a cell runs again after a global has changed."""
-    source = "@triton.jit\ndef fill(out):\n    tl.store(out + tl.arange(0, 8), tl.full((8,), N, tl.int32))\n"
+    source = "@triton.jit\ndef fill(out):\n    tl.store(out + tl.arange(0, 8), N)\n"
     monkeypatch.setitem(linecache.cache, "cell", (0, None, source.splitlines(True), "cell"))
     for value in (3, 4):
         names = {"triton": triton, "tl": tl, "N": tl.constexpr(value), "__name__": __name__}
@@ -88,6 +88,11 @@ def test_autotune_ranks_by_the_model_and_keeps_its_choice_to_itself():
     assert launch.seconds * 1e3 == pytest.approx(tuned.configs_timings[configs[1]][0])
 
 
+@triton.jit
+def through_a_table(table):
+    tl.store(tl.load(table).to(tl.pointer_type(tl.float32)), 1.0)
+
+
 def test_bad_input_is_named():
     x = torch.zeros(1 << 16)
     with emulate():
@@ -95,6 +100,8 @@ def test_bad_input_is_named():
             bump[(1,)](x, x, BLOCK=1 << 16)
         with pytest.raises(triton.CompilationError, match="arange"):
             bump[(1,)](x, x, BLOCK=-1)
+        with pytest.raises(EmulationError, match=r"unknown: .* makes a pointer from an integer"):
+            through_a_table[(1,)](torch.tensor([x.data_ptr()]))
         with pytest.raises(KeyError, match="no_such_option"):
             bump[(1,)](x, x, BLOCK=64, no_such_option=1)
 

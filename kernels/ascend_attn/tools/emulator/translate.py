@@ -84,6 +84,8 @@ def _view(op: Op, operands: list[str]) -> str | None:
             return f"memory.allocated({source}.buffer, {kind.element!r}, {start}, {sizes})"
         case "hivm.hir.pointer_cast" if op.integers("operandSegmentSizes")[0] == 1:
             kind = memref_type(op.result_types[0])
+            if kind.space == "gm":  # It can lead to any tensor, and a launch knows only its own.
+                raise EmulationError("unknown", f"{op} makes a pointer from an integer")
             buffer, sizes = f"core.buffers[{kind.space!r}]", _fill(kind.sizes, rest)
             view = f"memory.allocated({buffer}, {kind.element!r}, {source}, {sizes})"
             return view if kind.strides is None else f"{view}._replace(strides={kind.strides})"

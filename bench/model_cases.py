@@ -95,6 +95,7 @@ def sparse() -> Iterator[Case]:
     """B1 H16 S32768 D128, with random blocks of 128x128."""
     sizes, draws = (1, 16, 32768, 32768, 128), torch.rand(1, 16, 256, 256, generator=seeded())
     yield dense("dense", sizes)
+    yield dense("dense, int8", sizes, 0.75, function=ascend_attn.int8_attention)
     for share in (0.5, 0.1):
         blocks = ascend_attn.BlockMask.from_blocks(draws < share)
         yield dense(f"keeping {share:.0%}", sizes, share, block_mask=blocks)

@@ -56,7 +56,9 @@ class _Portable:
         device, problem, lowering = self._device, self._problem, self._device.lowering
         loop = choose_loop(lowering, self._call, given)
         config, load = loop.config, loop.load
+        ahead = lowering.may_load_ahead(loop.options)
         k, v = buffer_records(lowering, problem.keys, problem.options.pv, load)
+        k, v = k._replace(AHEAD=ahead), v._replace(AHEAD=ahead)
         # Whole blocks for this kernel and for the quantiser, whose blocks divide a key tile.
         q = Int8Queries(TILE=max(config.block_m, KEY_TILE))
         out = rows_records(lowering, problem.layout, {}, out=problem.empty_outputs(self._like.q)[0])

@@ -39,6 +39,17 @@ PAGED_BAND = {
     "sparse_mode": 4,
     "atten_mask": MASK[:1, :1].expand(2048, 2048),
 }
+SAVED = {
+    "attention_in": X,
+    "softmax_max": torch.zeros(1, 1, 16, 8, device=DEVICE),
+    "softmax_sum": torch.ones(1, 1, 16, 8, device=DEVICE),
+}
+PACKED_SAVED = {name: x.view(16, 1, -1) for name, x in SAVED.items()}
+BSND, TND = BAND | {"input_layout": "BSND"}, BAND | ENDS | {"input_layout": "TND"}
+ALIBI = {"pse": torch.ones(1, device=DEVICE), "pse_type": 2}
+DROPOUT = {"keep_prob": 0.5, "seed": 1}
+PAGED = {"actual_seq_lengths": [16], "block_table": CU[None, :1], "block_size": 16}
+PAGED_BAND_V2 = ENDS | {name: x for name, x in PAGED_BAND.items() if "lengths" not in name}
 CALLS = [  # A valid call of each function that takes a number.
     (ascend_attn.flash_attention, (X, X, X), {}),
     (ascend_attn.int8_attention, (X, X, X), {}),
@@ -68,11 +79,24 @@ CALLS = [  # A valid call of each function that takes a number.
     (compat.flash_attn_varlen_kvpacked_func, (PACKED, KV[0], CU, CU), LONGEST),
     (compat.flash_attn_varlen_qkvpacked_func, (QKV[0], CU), {"max_seqlen": 16}),
     (compat.flash_attn_with_kvcache, (X, X, X), {}),
-    (compat.npu_fusion_attention, (X, X, X), BAND | {"input_layout": "BSND"}),
+    (compat.npu_fusion_attention, (X, X, X), BSND),
     (compat.npu_fusion_attention, (X[:, :, 0],) * 3, BAND | {"input_layout": "BSH"}),
-    (compat.npu_fusion_attention, (PACKED,) * 3, BAND | ENDS | {"input_layout": "TND"}),
+    (compat.npu_fusion_attention, (PACKED,) * 3, TND),
+    (compat.npu_fusion_attention_v2, (X, X, X), BSND | ALIBI | DROPOUT),
+    (compat.npu_fusion_attention_v2, (PACKED,) * 3, TND),
+    (compat.npu_fusion_attention_v3, (X, X, X), BSND | {"sparse_mode": 5, "prefix": [4]}),
+    (compat.npu_fusion_attention_v3, (PACKED,) * 3, TND),
+    (compat.npu_fusion_attention_grad, (X,) * 4, BSND | SAVED | DROPOUT),
+    (compat.npu_fusion_attention_grad, (PACKED,) * 4, TND | PACKED_SAVED),
+    (compat.npu_fusion_attention_grad_v2, (X,) * 4, BSND | SAVED | ALIBI),
+    (compat.npu_fusion_attention_grad_v3, (PACKED,) * 4, TND | PACKED_SAVED),
     (compat.npu_fused_infer_attention_score, (X[:, :, 0],) * 3, {"atten_mask": MASK}),
     (compat.npu_fused_infer_attention_score, (PACKED, X[:, :, 0], X[:, :, 0]), PAGED_BAND),
+    (compat.npu_fused_infer_attention_score_v2, (X[:, :, 0],) * 3, {"atten_mask": MASK}),
+    (compat.npu_fused_infer_attention_score_v2, (PACKED, X[:, :, 0], X[:, :, 0]), PAGED_BAND_V2),
+    (compat.npu_incre_flash_attention, (X[:, :1, 0], X[:, :, 0], X[:, :, 0]), {}),
+    (compat.npu_incre_flash_attention, (X[:, :1, 0], X[:, :, 0], X[:, :, 0]), PAGED),
+    (compat.npu_prompt_flash_attention, (X[:, :, 0],) * 3, {"atten_mask": MASK}),
     (compat.sageattn, (X, X, X), {}),
     (compat.sageattn_varlen, (PACKED, PACKED, PACKED, CU, CU), LONGEST),
     (compat.scaled_dot_product_attention, (X, X, X), {}),
@@ -84,11 +108,13 @@ def numeric_arguments(function):
     parameters = dict(inspect.signature(function).parameters)
     if "kwargs" in parameters and "packed" in function.__name__:
         parameters |= inspect.signature(compat.flash_attn_func).parameters
+    if function is compat.npu_fusion_attention_grad_v3:
+        parameters |= inspect.signature(compat.npu_fusion_attention_grad).parameters
     for name, parameter in parameters.items():
         kind = str(parameter.annotation)
         if name.startswith("window"):
             yield name, [pair for n in INTEGERS for pair in ((n, 0), (0, n))]
-        elif name.startswith("actual_seq") or name == "prefix":
+        elif name.startswith("actual_seq") or name.endswith(("prefix", "start_idx")):
             yield name, [[n] for n in (*INTEGERS, math.inf, math.nan)]
         elif kind.startswith("tuple[int"):
             yield name, [(n,) * kind.count("int") for n in INTEGERS]

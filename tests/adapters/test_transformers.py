@@ -233,6 +233,7 @@ def flattened(*lengths):
         *((kind, "plain") for kind in ("llama", "gemma2", "llama4_text", "eurobert")),
         ("llama", "mask_of_ones"),
         ("llama", "compiled"),
+        ("llama4_text", "compiled"),
     ],
 )
 def test_documents_stay_apart_under_the_default_settings(kind, how):
@@ -254,8 +255,10 @@ def test_a_gap_in_the_positions_starts_no_document():
 
 def test_a_static_cache_refuses_documents():
     ours, _ = pair("llama")
+    ids, positions = flattened(3, 2)[1].values()
     with pytest.raises(ValueError, match="several documents"):
-        ours(**flattened(3, 2)[1], cache=transformers.StaticCache(ours.config, 9))
+        # By position: releases name the cache differently, and ignore a keyword that they lack.
+        ours(ids, None, positions, transformers.StaticCache(ours.config, 9))
 
 
 @torch.no_grad()

@@ -10,6 +10,9 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+# Earlier releases count chunks from the start of the row, wherever a document starts.
+_CHUNKS_START_AT_THE_ROW = not hasattr(masking_utils, "remap_positions_for_packed_sequence")
+
 
 def are_positions(positions: Tensor | None, batch: int, length: int) -> TypeGuard[Tensor]:
     """Whether there is one for each token. Some towers and multimodal models give coordinates."""
@@ -44,11 +47,45 @@ def install(names: Collection[str]) -> None:
     def with_documents(*args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(parameters, args, strict=False)), **kwargs}
         is_done, mask, documents, *sizes = preprocess(*args, **kwargs)
-        if not is_done and documents is None and given["config"]._attn_implementation in names:
+        if is_done or given["config"]._attn_implementation not in names:
+            return is_done, mask, documents, *sizes
+        if documents is None:
             documents = _documents(given, given[parameters[1]].shape[:2], mask, sizes)
+        if documents is not None and _needs_own_chunks(given["config"]):
+            mask = documents + 1  # For `with_own_chunks`. A batch with documents has no padding.
         return is_done, mask, documents, *sizes
 
     masking_utils._preprocess_mask_arguments = with_documents
+
+
+def with_own_chunks(request: dict[str, Any]) -> dict[str, Any]:
+    """A request for a mask, in which each document's chunks start at its own first token.
+
+    The documents' numbers come in place of the padding mask, which is otherwise bool, because
+    `torch.compile` cannot read them out of the mask function.
+    """
+    numbers, config = request.get("attention_mask"), request.get("config")
+    if numbers is None or numbers.dtype == torch.bool or not _needs_own_chunks(config):
+        return request
+    request = {**request, "attention_mask": None}
+    size = request["config"].attention_chunk_size
+    if request.get("local_size") != size:
+        return request
+    if request.get("use_vmap"):
+        raise ValueError(
+            "position_ids mark documents under chunked attention with an or_mask_function or an "
+            "and_mask_function; that needs a newer release of transformers"
+        )
+    tokens = torch.arange(numbers.shape[1], device=numbers.device)
+    starts = numbers.diff(prepend=numbers[:, :1] - 1) != 0
+    in_document = tokens - (tokens * starts).cummax(1).values
+    same_chunk = masking_utils.packed_sequence_mask_function(tokens - in_document % size)
+    function = masking_utils.and_masks(masking_utils.causal_mask_function, same_chunk)
+    return {**request, "mask_function": function}
+
+
+def _needs_own_chunks(config: Any) -> bool:
+    return _CHUNKS_START_AT_THE_ROW and getattr(config, "attention_chunk_size", None) is not None
 
 
 def _documents(

@@ -10,7 +10,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from ascend_attn.integrations.transformers import verl
-from ascend_attn.integrations.transformers.documents import boundaries
+from ascend_attn.integrations.transformers.documents import boundaries, with_own_chunks
 
 
 class Pattern(NamedTuple):
@@ -108,6 +108,10 @@ def _moved(mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> Tensor:
 def make_mask(**request: Any) -> Tensor | None:
     """The mask function that transformers calls. Its keywords are those of its `sdpa_mask`."""
     request = {"dtype": torch.float32, "device": "cpu", "q_offset": 0, "kv_offset": 0, **request}
+    if "q_length" not in request:  # Early releases list the queries' positions.
+        queries = request["cache_position"]
+        request.update(q_length=len(queries), q_offset=queries[0], device=queries.device)
+    request = with_own_chunks(request)
     if verl.replaced_attention(request.get("config")):
         return masking_utils.flash_attention_mask(**request)
     if request["q_length"] == 1:

@@ -278,7 +278,9 @@ def _scheduled_backward_loop(call: Call, config: Config, mask: str | None) -> Lo
     options, m, n = dict(config.options), tile.block_m, tile.block_n
     if min(m, n) < 128 or keys.dim % 16 or keys.dim_v % 16:
         options.pop("unit_flag", None)
-    step = Steps(config.block_n, min(m, 128), n, slots=2)
+    # With 128 rows at a time, the compiler no longer overlaps the loads of such a call's loop.
+    is_open = call.problem.bounds == (None, None) and keys.widest > 64 and m > 128
+    step = Steps(config.block_n, min(m, 64 if is_open else 128), n, slots=2)
     loop = Loop(tile, options, "whole", "all", mask, Exponent(False), phases=2)
     return loop._replace(family="scheduled", step=step)
 

@@ -128,7 +128,7 @@ def sliced(*shape):
         ("float", 600, 26),
         ("int8", 100, 20),
         ("invariant", 100, 10),
-        ("latent", 100, 16),
+        ("latent", 100, 19),
         ("top_k", 20, 9),
     ],
 )

@@ -13,6 +13,7 @@ import ascend_attn
 from ascend_attn import BlockMask, devices, flash_attention, flash_attention_varlen, int8_attention
 from ascend_attn.config import lookup
 from ascend_attn.config.shapes import Config
+from ascend_attn.devices import gate
 from ascend_attn.devices.base import Device
 from ascend_attn.launchers import flash
 from ascend_attn.launchers.loop import choose_loop
@@ -38,7 +39,7 @@ class Launch(NamedTuple):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Each launch of a forward kernel."""
+    """Each launch of a portable forward kernel, which every call then takes."""
     seen, bind = [], Device.bind
 
     def watched_bind(self, kernel, *args, **values):
@@ -54,7 +55,8 @@ def launches(monkeypatch):
         return watched if kernel.__name__ in ("flash_forward", "int8_forward") else launch
 
     monkeypatch.setattr(Device, "bind", watched_bind)
-    with lookup.using(lookup.Table(lookup.shipped().entries)):  # A new table gets new plans.
+    table = lookup.Table(lookup.shipped().entries)  # A new table gets new plans.
+    with lookup.using(table), gate.using("portable"):
         yield seen
 
 

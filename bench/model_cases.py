@@ -64,12 +64,14 @@ def forward() -> Iterator[Case]:
     """B2 H16 S8192 D128, unless a row says otherwise."""
     long, half = (2, 16, 8192, 8192, 128), (2, 16, 4096, 4096, 128)
     int8 = ascend_attn.int8_attention
-    yield dense("exact", long, published="7.6, the vendor's; 7.5 to 8.75, hand-written")
+    yield dense("exact", long, published="7.6, the vendor's; 7.8, TileLang's on an A3")
     yield dense("exact, S8191", (2, 16, 8191, 8191, 128))
     yield dense("causal", long, 0.5, causal=True)
     yield dense('precision="fast"', long, precision="fast")
     yield dense("int8", long, 0.75, function=int8)
     yield dense('int8, pv="int8"', long, 0.5, function=int8, pv="int8")
+    yield dense("exact, B1 H1 S40960", (1, 1, 40960, 40960, 128))
+    yield dense("int8, B1 H1 S40960", (1, 1, 40960, 40960, 128), 0.75, function=int8)
     yield dense("S4096, bf16 bias", half, attn_mask=empty(1, 16, 4096, 4096))
     yield dense("S4096, bool mask", half, attn_mask=torch.empty(2, 1, 4096, 4096, dtype=torch.bool))
     yield dense("S4096 D64", (2, 16, 4096, 4096, 64))
@@ -95,7 +97,6 @@ def sparse() -> Iterator[Case]:
     """B1 H16 S32768 D128, with random blocks of 128x128."""
     sizes, draws = (1, 16, 32768, 32768, 128), torch.rand(1, 16, 256, 256, generator=seeded())
     yield dense("dense", sizes)
-    yield dense("dense, int8", sizes, 0.75, function=ascend_attn.int8_attention)
     for share in (0.5, 0.1):
         blocks = ascend_attn.BlockMask.from_blocks(draws < share)
         yield dense(f"keeping {share:.0%}", sizes, share, block_mask=blocks)

@@ -68,6 +68,11 @@ def test_tokens_of_no_request(with_sinks):
     out, lse = batch.check(scale=SCALE, indices=drawn(batch, 9, 20), sinks=sinks)
     assert not out[[0, 4]].any()
     assert (lse[:, [0, 4]] == -math.inf).all()
+    batch.call["q"][[0, 4]] = math.nan
+    options = {"scale": SCALE, "indices": drawn(batch, 9, 20), "sinks": sinks, "return_lse": True}
+    out, lse = mla_attention(**batch.arguments(), **options)
+    assert not out[[0, 4]].any()
+    assert (lse[:, [0, 4]] == -math.inf).all()
 
 
 def test_a_prompt_goes_in_runs_and_indices_may_be_a_view(monkeypatch):

@@ -86,6 +86,14 @@ def test_prefill_stays_portable_where_its_bits_are_promised(options, wanted):
     assert is_scheduled(lambda: paged_attention(q, k, v, lengths, **options)) == wanted
 
 
+def test_prefill_writes_straight_to_out():
+    q, k, v = (x.transpose(1, 2) for x in empty(1, 2, 200, 512))
+    out = torch.empty(q.shape, dtype=BF16)
+    last = launches_of(lambda: paged_attention(q, k, v, torch.tensor([400]), out=out))[-1]
+    assert last.kernel == "scheduled_forward"
+    assert last.arguments["out_ptr"].data_ptr() == out.data_ptr()
+
+
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_rings_are_small_at_any_length(precision, dim):

@@ -47,10 +47,12 @@ def _plan_copies(device: Device, requests: Requests, first: Run) -> Callable[[Ru
     return portable(first) if fill is None else or_portable(lambda run: fill(*run), portable)
 
 
-def _hide_unowned(lse: Tensor, starts: Tensor) -> None:
-    """Take the sinks from the tokens that belong to no request."""
+def _hide_unowned(out: Tensor, lse: Tensor, starts: Tensor) -> None:
+    """The tokens that belong to no request were attended too, and may hold anything."""
     tokens = torch.arange(len(lse), dtype=starts.dtype, device=lse.device)[:, None]
-    lse.masked_fill_((tokens < starts[0]) | (tokens >= starts[-1]), -math.inf)
+    unowned = (tokens < starts[0]) | (tokens >= starts[-1])
+    out.masked_fill_(unowned[..., None], 0)
+    lse.masked_fill_(unowned, -math.inf)
 
 
 def _plan_top_k(
@@ -79,8 +81,8 @@ def _plan_top_k(
             if count not in plans:
                 plans[count] = _plan_copies(device, requests, run)
             plans[count](run)
-        if x.sinks is not None and x.cu_seqlens_q is not None:
-            _hide_unowned(lse.mT, x.cu_seqlens_q)
+        if x.cu_seqlens_q is not None:
+            _hide_unowned(out, lse.mT, x.cu_seqlens_q)
         return out, lse
 
     return attend

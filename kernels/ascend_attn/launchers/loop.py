@@ -158,8 +158,9 @@ def _exponent(lowering: Lowering, call: Call, narrows: bool) -> Exponent:
 def _gains(call: Call) -> bool:
     """Whether there is enough work to pay for the table of tasks and for filling the pipeline.
 
-    The bits of a dense or packed call must not depend on the batch or the core count, so this looks
-    at one sequence. The limits are where the timeline has the two families level.
+    The bits of a dense call must not depend on the batch or the core count, so this looks at one
+    sequence. A packed call goes by the length that also chooses its config. The limits are where
+    the timeline has the two families level.
     """
     problem = call.problem
     if call.page:

@@ -307,12 +307,9 @@ def plan_paged(
         run = plan_paged(device, requests, x._replace(v_cache=x.k_cache))
         return lambda x: run(x._replace(v_cache=x.k_cache))
     portable = functools.partial(_plan_portable, device, requests)
-    if decode := plan_scheduled_decode(device, requests, _made_ready(x)):
-        return or_portable(_with_results(decode, requests, x), portable)
-    prefill = plan_prefill(device, requests, _made_ready(x))
-    if prefill is None:
-        return portable(x)
-    return or_portable(lambda x: _with_copy(x, prefill(_made_ready(x))), portable)
+    ready = _made_ready(x)
+    fill = plan_scheduled_decode(device, requests, ready) or plan_prefill(device, requests, ready)
+    return portable(x) if fill is None else or_portable(_with_results(fill, requests, x), portable)
 
 
 def _plan_portable(

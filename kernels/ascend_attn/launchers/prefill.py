@@ -3,17 +3,17 @@
 Its requests are packed sequences whose keys lie in pages.
 """
 
-from collections.abc import Callable
-
 import torch
+from torch import Tensor
 
 from ascend_attn.devices import Device, gate
 from ascend_attn.launchers.loop import Call
 from ascend_attn.launchers.scheduled import SCHEDULED, Scheduled, is_chosen
+from ascend_attn.launchers.scheduled_decode import Fill
 from ascend_attn.launchers.sequences import Pass
 from ascend_attn.launchers.shares import narrow_table
 from ascend_attn.problems.checks import MOST_TOKENS
-from ascend_attn.problems.options import CacheInputs, Inputs, Result
+from ascend_attn.problems.options import CacheInputs, Inputs
 from ascend_attn.problems.requests import Requests
 from ascend_attn.tiles.paging import Paging
 
@@ -35,9 +35,7 @@ def _as_sequences(requests: Requests, x: CacheInputs) -> Inputs:
     )
 
 
-def plan_prefill(
-    device: Device, requests: Requests, x: CacheInputs
-) -> Callable[[CacheInputs], Result] | None:
+def plan_prefill(device: Device, requests: Requests, x: CacheInputs) -> Fill | None:
     """`None` for a call that is left to the paged kernel. It takes tensors with dense rows."""
     problem, cache, table = requests.problem, requests.cache, x.block_table
     options, capacity, widest = problem.options, problem.keys.length, SCHEDULED.block_n[-1]
@@ -61,12 +59,12 @@ def plan_prefill(
     width, page = (0, None) if table is None else (table.shape[1], cache.page_size)
     plan = Scheduled(device, call, sequences, Paging(cache.pages, capacity, width, page, call.page))
 
-    def attend(x: CacheInputs) -> Result:
-        sequences, pages = _as_sequences(requests, x), narrow_table(x.block_table, cache.pages)
-        out, lse = problem.empty_outputs(x.q)
+    def fill(x: CacheInputs, out: Tensor, lse: Tensor) -> None:
+        by_head = lse.new_empty(problem.heads, problem.len_q)
         if requests.ragged:  # No task writes the tokens that belong to no request.
-            out.zero_(), lse.fill_(-torch.inf)
-        plan.run(sequences, (out, lse), paging_table=pages)
-        return out.view(*requests.rows, -1), lse.mT.contiguous().view(requests.rows).mT
+            out.zero_(), by_head.fill_(-torch.inf)
+        pages = narrow_table(x.block_table, cache.pages)
+        plan.run(_as_sequences(requests, x), (out, by_head), paging_table=pages)
+        lse.view(by_head.mT.shape).copy_(by_head.mT)
 
-    return attend
+    return fill

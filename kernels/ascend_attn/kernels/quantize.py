@@ -126,7 +126,8 @@ def channel_means(
                 bias = tl.load(vector_at(means.bias_ptr, index, ROWS))
                 counted = tl.where(bias > FAINT, 1.0, 0.0)
                 found = tl.sum(counted, 0)
-                wanted = ((found > 0) & (unmasked < _SAMPLE)).to(tl.int32)
+                # Not from a bool: Triton 3.6 runs a loop once even if such a count is 0.
+                wanted = tl.minimum(tl.minimum(found, _SAMPLE - unmasked).to(tl.int32), 1)
                 unmasked += found
             for _ in range(wanted):  # Compiler 1.0.0 loses the sums in a branch that is not taken.
                 tile = _read(k, at, h, row, keys, None, ROWS)

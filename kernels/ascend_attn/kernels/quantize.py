@@ -30,6 +30,7 @@ from ascend_attn.tiles.sequences import (
     find_sequence,
     first_tile,
 )
+from ascend_attn.tiles.vendor import FOR_ASCEND
 
 _LARGE_MEAN = tl.constexpr(0.75)  # As a share of the spread around it.
 _OUTSIZED = tl.constexpr(4.0)  # Times the mean size of the other keys.
@@ -126,24 +127,26 @@ def channel_means(
                 bias = tl.load(vector_at(means.bias_ptr, index, ROWS))
                 counted = tl.where(bias > FAINT, 1.0, 0.0)
                 found = tl.sum(counted, 0)
-                # Not from a bool: Triton 3.6 runs a loop once even if such a count is 0.
-                wanted = tl.minimum(tl.minimum(found, _SAMPLE - unmasked).to(tl.int32), 1)
+                wanted = ((found > 0) & (unmasked < _SAMPLE)).to(tl.int32)
                 unmasked += found
-            for _ in range(wanted):  # Compiler 1.0.0 loses the sums in a branch that is not taken.
-                tile = _read(k, at, h, row, keys, None, ROWS)
-                usual = _of_usual_size(tile, counted)
-                if means.v_ptr is not None:
-                    values = _read(v, at, h, row, keys, None, ROWS)
-                    usual *= _of_usual_size(values, counted)
-                taken = tl.sum(usual, 0)
-                count += taken
-                k_sum += tl.sum(_only(tile, usual > 0), 0)
-                if means.v_ptr is not None:
-                    values = _only(values, usual > 0)
-                    added = tl.sum(values, 0)
-                    centre = added / larger(taken, 1.0)
-                    spread += tl.sum(tl.abs(values - centre[None, :]) * usual[:, None], 0)
-                    v_sum += added
+            # Compiler 1.0.0 loses the sums in a branch that is not taken. On NVIDIA, with Triton
+            # 3.6, a loop in its place sums every key.
+            for _ in range(wanted if FOR_ASCEND else 1):
+                if True if FOR_ASCEND else wanted > 0:
+                    tile = _read(k, at, h, row, keys, None, ROWS)
+                    usual = _of_usual_size(tile, counted)
+                    if means.v_ptr is not None:
+                        values = _read(v, at, h, row, keys, None, ROWS)
+                        usual *= _of_usual_size(values, counted)
+                    taken = tl.sum(usual, 0)
+                    count += taken
+                    k_sum += tl.sum(_only(tile, usual > 0), 0)
+                    if means.v_ptr is not None:
+                        values = _only(values, usual > 0)
+                        added = tl.sum(values, 0)
+                        centre = added / larger(taken, 1.0)
+                        spread += tl.sum(tl.abs(values - centre[None, :]) * usual[:, None], 0)
+                        v_sum += added
         own = head * means.PARTS + part
         tl.store(vector_at(means.k_ptr, own, k.COLS), k_sum)
         counts = tl.full([COUNT_COPIES], count, tl.float32)

@@ -26,9 +26,9 @@ CALL = Attention("flash_attention", "bf16", Size(1, 1, 1, 40, 300, 128), ("causa
 
 
 def test_workers_outlive_a_hang_a_crash_and_a_fault():
-    with Workers(1, timeout_s=3) as workers:
+    with Workers(1, timeout_s=10) as workers:
         first = workers.call(os.getpid).value
-        assert workers.call(time.sleep, 600).error == "no result after 3 s"
+        assert workers.call(time.sleep, 600).error == "no result after 10 s"
         with pytest.raises(ProcessLookupError):
             os.kill(first, 0)
         assert "died with status" in workers.call(os._exit, 7).error

@@ -353,7 +353,7 @@ def test_no_name_of_the_caller_reaches_generated_source():
 
 
 @pytest.mark.ascend
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="the stand-in takes CPU tensors")
+@pytest.mark.cpu  # The stand-in takes CPU tensors.
 def test_new_tensors_and_lengths_trace_and_compile_nothing(monkeypatch):
     def attend(length):
         q, k, v = qkv(length, length, heads=2)

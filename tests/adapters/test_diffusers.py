@@ -289,7 +289,7 @@ def test_the_ring_refuses_by_name(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="the example would need a device for each rank")
+@pytest.mark.cpu  # The example would need a device for each rank.
 def test_the_manuals_example_runs_under_torchrun(tmp_path):
     page = (ROOT / "docs/diffusion.md").read_text("utf-8")
     example = re.search(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]

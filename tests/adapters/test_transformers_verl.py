@@ -14,14 +14,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.attention import DEVICE
 from support.calls import recorded
 from support.ranks import Ranks
 
 transformers = pytest.importorskip("transformers")
 if importlib.util.find_spec("verl") is None:
     pytest.skip("needs verl", allow_module_level=True)
-pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="gloo takes CPU tensors")
+pytestmark = pytest.mark.cpu  # gloo takes CPU tensors.
 
 from support.models import SMALL, assert_close, gradients, pair  # noqa: E402
 

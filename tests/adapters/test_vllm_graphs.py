@@ -116,7 +116,7 @@ def test_a_graph_with_dummy_lengths_replays_with_longer_ones(kind, each):
     check_replays(kind, each, 5000)
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="the test above has a real graph")
+@pytest.mark.cpu  # The test above has a real graph.
 @pytest.mark.parametrize("backend", ["emulated"], indirect=True)
 @pytest.mark.ascend
 @pytest.mark.emulated

@@ -76,6 +76,8 @@ STORED = {
 }
 """The caches that those commits' `append_kv` wrote for one request of 21 tokens, with each kind of
 scale that they knew, and the output of their `paged_attention`. The files never change."""
+ON_GPU = load_file(ROOT / "tests" / "data" / "outputs_on_gpu.safetensors")
+"""The same commits' outputs on an H100, where the weights are rounded to bf16."""
 
 
 @pytest.mark.parametrize(
@@ -87,8 +89,8 @@ def test_a_stored_cache_is_read_and_extended_as_its_release_did(backend, commit,
     stored = {x: file[f"{kind}.{x}"] for x in ("k_cache", "v_cache", "k_scale", "v_scale")}
     request = {"cache_seqlens": indices([21]), "block_table": file["block_table"]}
     out = paged_attention(file["q"], **stored, **request)
-    want = file[f"{kind}.out"].cpu().double()
-    assert reference.relative_error(out, want) <= torch.finfo(out.dtype).eps
+    want = ON_GPU[f"{commit}.{kind}"] if DEVICE.type == "cuda" else STORED[commit][f"{kind}.out"]
+    assert reference.relative_error(out, want.double()) <= torch.finfo(out.dtype).eps
 
     cache, (k, v, slots) = {}, (file[name][13:] for name in ("k", "v", "slots"))
     for name, x in stored.items():  # As it was after 13 tokens. The others cross a page.

@@ -41,7 +41,9 @@ def by_definition(q, k, v, **options):
     seen = seen.tril() if causal else seen
     mask = torch.cat([seen & kept, seen & ~kept], 3)
     assert (seen & ~kept).any()
-    return reference.attention(q, k, v, mask, scale=options.get("scale"))[0]
+    runs = zip(q.split(512, 2), mask.split(512, 2), strict=True)  # All at once could take 20 GB.
+    scale = options.get("scale")
+    return torch.cat([reference.attention(x, k, v, own, scale=scale)[0] for x, own in runs], 2)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import re
 import pytest
 
 import ascend_attn
-from support.attention import DEVICE
 from support.process import ROOT
 
 README = ROOT / "README.md"
@@ -23,7 +22,7 @@ def with_marks(page):
     return pytest.param(page, id=page.name, marks=marks)
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="the examples make CPU tensors")
+@pytest.mark.cpu  # The examples make CPU tensors.
 @pytest.mark.parametrize("page", [with_marks(page) for page in [README, *MANUAL] if examples(page)])
 def test_examples(page, tmp_path, monkeypatch):
     for optional in ("transformers", "diffusers"):

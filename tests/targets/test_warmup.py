@@ -59,3 +59,18 @@ def test_no_length_compiles_after_warmup(function, name, setting, monkeypatch):
         for sizes in SIZES:
             function(*tensors(*sizes), **OPTIONS[name](*sizes))
             assert npu.compiled == warm, sizes
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(43, 43), (44, 42)])
+def test_a_window_that_leaves_keys_unaligned_compiles_nothing(dim, dim_v):
+    def tensors(len_k):
+        sizes = (130, dim), (len_k, dim), (len_k, dim_v)
+        return [torch.empty(1, 2, *size, dtype=torch.float16) for size in sizes]
+
+    options = {"window": (300, 0), "align": "bottom_right"}
+    with Counting(PARTS[DEFAULT_PART]).active() as npu:
+        warmup(flash_attention, *tensors(300), **options)
+        warm = npu.compiled
+        for len_k in range(2040, 2048):
+            flash_attention(*tensors(len_k), **options)
+            assert npu.compiled == warm, len_k

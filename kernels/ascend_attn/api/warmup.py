@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -69,8 +70,12 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if mask_form(mask) in ("dense", "query"):
         # With one query it is a key mask, and with one key a query mask.
         sizes += [(2, 1), (MOST_QUERIES + 1, 1), *((1, len_k) for len_k in (1, *lengths))]
-    for len_q, len_k in sizes:
-        call = given | {name: _resized(given[name], axis, len_k) for name in "kv"}
+    # A window cuts off the first keys, which can undo the alignment of K, of V and of the mask.
+    cuts = (0,) if _window(given, 1)[0] is None else (0, 1, 2, 4, 8)
+    for (len_q, len_k), cut in itertools.product(sizes, cuts):
+        call = given | {
+            name: _resized(given[name], axis, cut + len_k).narrow(axis, cut, len_k) for name in "kv"
+        }
         # Keys that no query sees would be left out.
         call |= {"align": "bottom_right", "window": _window(given, len_k)}
         if (blocks := given.get("block_mask")) is not None:
@@ -78,11 +83,8 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         call["q"] = _resized(given["q"], axis, len_q)
         if mask is not None:
             batch, heads, queries, keys = compact(mask).shape
-            shape = batch, heads, len_q if queries > 1 else 1, len_k if keys > 1 else 1
-            call["attn_mask"] = mask.new_ones(shape)
-            if call["window"][0] is not None and min(shape[2:]) > 1:
-                # A window cuts off the mask's first columns, and so can undo its alignment.
-                yield call | {"attn_mask": mask.new_ones(math.prod(shape) + 1)[1:].view(shape)}
+            rows, cols = len_q if queries > 1 else 1, cut + len_k if keys > 1 else 1
+            call["attn_mask"] = mask.new_ones(batch, heads, rows, cols)[..., -len_k:]
         yield call
 
 

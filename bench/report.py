@@ -73,7 +73,8 @@ def _plot(results: dict[str, Any], path: Path) -> None:
     for panel, (dim, causal) in zip(panels, kinds, strict=True):
         shown = [r for r in results["grid"] if (r["shape"][3], r["causal"]) == (dim, causal)]
         for name, colour in _COLOURS.items():
-            rows = [r for r in shown if r["kernel"] == name]
+            if not (rows := [r for r in shown if r["kernel"] == name]):
+                continue
             label, width = ("ascend-attn", 2.5) if name == "flash" else (name, 1.2)
             lengths = [f"{r['shape'][2] // 1024}k" for r in rows]
             rates = [r["tflops"] for r in rows]
@@ -81,7 +82,7 @@ def _plot(results: dict[str, Any], path: Path) -> None:
         panel.set(title=f"D={dim}" + ", causal" * causal, xlabel="sequence length")
         panel.grid(alpha=0.25)
     panels[0].set(ylabel="TFLOP/s", ylim=(0, None))
-    panels[0].legend(loc="lower right", fontsize=8)
+    panels[0].legend(loc="lower right", fontsize=8, ncols=2)
     figure.suptitle(
         f"Flash attention forward in bf16, measured on a GPU ({results['card']}), not on an NPU"
     )

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ascend_attn.devices import Device
 from ascend_attn.launchers.arguments.strides import with_dense_rows, without_data
 from ascend_attn.problems.attention import Problem
 from ascend_attn.problems.checks import has_dense_rows
@@ -41,11 +42,15 @@ def as_bf16(v: Tensor) -> Tensor:
     return v.to(torch.bfloat16, memory_format=torch.contiguous_format)
 
 
-def with_result(problem: Problem, fill: Callable[[Inputs, Result], object]) -> Planned[Result]:
+def with_result(
+    device: Device, problem: Problem, x: Inputs, fill: Callable[[Inputs, Result], object]
+) -> Planned[Result]:
     """`fill` writes the rows that have a task."""
+    allocate = device.allocator(*problem.empty_outputs(without_data(x.q)))
 
     def run(x: Inputs) -> Result:
-        result = problem.empty_outputs(x.q)
+        out, lse = allocate(x.q)
+        result = out, lse
         if problem.packed:  # No task takes an unused token.
             without_keys(result, x.sinks)
         fill(x, result)

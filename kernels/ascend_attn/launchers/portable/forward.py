@@ -113,6 +113,6 @@ class _Forward:
 
 def plan_forward(device: Device, call: Call, x: Inputs) -> Planned[Result]:
     def plan(x: Inputs) -> Planned[Result]:
-        return with_result(call.problem, _Forward(device, call, x))
+        return with_result(device, call.problem, x, _Forward(device, call, x))
 
     return with_whole_blocks(call.problem, x, plan) if device.lowering.on_cube else plan(x)

@@ -89,4 +89,4 @@ def plan_int8_forward(device: Device, call: Call, x: Inputs) -> Planned[Result]:
     shape = tunable.shape(keys.dtype, keys.widest, call.mask_bucket, call.lengths.typical)
     queries = QueriesQuantizer(device, call.problem, x.q)
     bind = functools.partial(_bind, device, call, shapes_of(x), queries)
-    return with_result(call.problem, Tuned(device, shape, bind))
+    return with_result(device, call.problem, x, Tuned(device, shape, bind))

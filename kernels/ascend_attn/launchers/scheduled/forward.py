@@ -73,7 +73,7 @@ class Scheduled:
         dim, length = call.problem.keys.widest, call.lengths.typical
         shape = self.tunable.shape(x.q.dtype, dim, call.coarse_mask_bucket, length)
         self.fill = Tuned(device, shape, with_room(call, self._bind))
-        self._run = with_result(call.problem, self.fill)
+        self._run = with_result(device, call.problem, x, self.fill)
 
     def __call__(self, x: Inputs) -> Result:
         return self._run(x)

@@ -74,3 +74,17 @@ def test_a_window_that_leaves_keys_unaligned_compiles_nothing(dim, dim_v):
         for len_k in range(2040, 2048):
             flash_attention(*tensors(len_k), **options)
             assert npu.compiled == warm, len_k
+
+
+def test_unaligned_keys_compile_nothing_with_or_without_a_whole_last_block():
+    def call(len_k):
+        q, k = (torch.empty(n * 64 + 1, dtype=torch.bfloat16)[1:] for n in (130, len_k))
+        q, k = q.view(1, 1, -1, 64), k.view(1, 1, -1, 64)
+        return {"q": q, "k": k, "v": k, "precision": "fast", **blocks(130, len_k)}
+
+    with Counting(PARTS[DEFAULT_PART]).active() as npu:
+        warmup(flash_attention, **call(300))
+        warm = npu.compiled
+        for len_k in (100, 128, 320, 1100, 1152, 2100, 2176):
+            flash_attention(**call(len_k))
+            assert npu.compiled == warm, len_k

@@ -63,6 +63,9 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
     edges = {FLASH.block_n[-1], 255, *FEWEST_UNSHIFTED_KEYS.values()}
     lengths = sorted({max(least, 2) for _, least in FLASH.lengths + SCHEDULED.lengths} | edges)
+    if (blocks := given.get("block_mask")) is not None:
+        # Keys that end inside a block are copied, and the copy may be better aligned.
+        lengths = sorted({blocks.block_size[1], *lengths, *(n + 1 for n in lengths)})
     sizes = [(MOST_QUERIES + 1, len_k) for len_k in lengths]
     sizes += [(len_q, FEWEST_KEYS) for len_q in (1, 2, MOST_QUERIES)]  # On the paged kernel.
     if any(getattr(x, "requires_grad", False) for x in given.values()):
@@ -78,7 +81,7 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         }
         # Keys that no query sees would be left out.
         call |= {"align": "bottom_right", "window": _window(given, len_k)}
-        if (blocks := given.get("block_mask")) is not None:
+        if blocks is not None:
             call["block_mask"] = _resized_blocks(blocks, len_q, len_k)
         call["q"] = _resized(given["q"], axis, len_q)
         if mask is not None:

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from ascend_attn import BlockMask, flash_attention, int8_attention, warmup
+from ascend_attn.config import lookup
+from ascend_attn.config.entries import Entry
+from ascend_attn.config.shapes import Config
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.tools.toolchain.standin import StandInNpu
 
@@ -88,3 +91,20 @@ def test_unaligned_keys_compile_nothing_with_or_without_a_whole_last_block():
         for len_k in (100, 128, 320, 1100, 1152, 2100, 2176):
             flash_attention(**call(len_k))
             assert npu.compiled == warm, len_k
+
+
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_neither_half_a_tile_nor_one_strided_query_compiles(is_strided):
+    def call(len_q, len_k):
+        q, k = (torch.empty(1, 1, n, 128, dtype=torch.bfloat16) for n in (len_q, len_k))
+        q, k = (x[..., ::2] if is_strided else x[..., :64] for x in (q, k))
+        return q, k, k, torch.ones(len_q, len_k, dtype=torch.bool)
+
+    entry = Entry("ascend", {"op": ("flash_attention",)}, Config(64, 128, bypass=True))
+    table = lookup.Table([entry, *lookup.shipped().entries])
+    with Counting(PARTS[DEFAULT_PART]).active() as npu, lookup.using(table):
+        warmup(flash_attention, *call(300, 300))
+        warm = npu.compiled
+        for sizes in ((40, 40), (40, 100), (1, 700), (1, 3000)):
+            flash_attention(*call(*sizes))
+            assert npu.compiled == warm, sizes

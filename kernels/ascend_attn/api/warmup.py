@@ -17,7 +17,7 @@ from ascend_attn.api.int8 import int8_attention
 from ascend_attn.api.serving import mla_attention, paged_attention
 from ascend_attn.devices import Device, gate
 from ascend_attn.launchers.arguments.masks import compact, mask_form
-from ascend_attn.launchers.arguments.strides import live_strides, with_dense_rows
+from ascend_attn.launchers.arguments.strides import live_strides
 from ascend_attn.launchers.decode import FEWEST_KEYS, MOST_QUERIES
 from ascend_attn.launchers.loop import FEWEST_UNSHIFTED_KEYS
 from ascend_attn.launchers.merge import bind_merge
@@ -26,15 +26,16 @@ from ascend_attn.launchers.portable.paged import LONG_ROWS
 from ascend_attn.launchers.scheduled.decode import TOKENS
 from ascend_attn.launchers.scheduled.forward import SCHEDULED
 from ascend_attn.problems.attention import BLOCK_SIDES
-from ascend_attn.problems.checks import own_layout
+from ascend_attn.problems.checks import has_dense_rows, own_layout
 from ascend_attn.sparse.block_mask import BlockMask
 from ascend_attn.sparse.grids import count_blocks
 
 
 def _resized(x: Tensor, axis: int, size: int) -> Tensor:
     """Ones, which are as well or as badly aligned as `x`, since kernels are compiled for that."""
-    x = with_dense_rows(x)
     *outer, dim = (size if index == axis else n for index, n in enumerate(x.shape))
+    if not has_dense_rows(x):  # Such a call does not count as decode.
+        return x.new_ones(*outer, dim, 2)[..., 0]
     width = dim + (dim % 8 == 0 and any(stride % 8 for stride in live_strides(x)[:-1]))
     skipped = x.data_ptr() % 16 // x.element_size()
     return x.new_ones(skipped + math.prod(outer) * width)[skipped:].view(*outer, width)[..., :dim]
@@ -60,8 +61,8 @@ def _window(given: dict[str, Any], len_k: int) -> tuple[int | None, int | None]:
 def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Calls like the one with these keywords, which reach the kernels of every length."""
     axis, mask = own_layout(given.get("layout", "BHSD")).index("S"), given.get("attn_mask")
-    # A bucket's fewest keys may not fill a tile, which takes a kernel of its own.
-    edges = {FLASH.block_n[-1], 255, *FEWEST_UNSHIFTED_KEYS.values()}
+    # Too few keys for a tile, or for half of one, take kernels of their own.
+    edges = {*FLASH.block_n[2:], 255, *FEWEST_UNSHIFTED_KEYS.values()}
     lengths = sorted({max(least, 2) for _, least in FLASH.lengths + SCHEDULED.lengths} | edges)
     if (blocks := given.get("block_mask")) is not None:
         # Keys that end inside a block are copied, and the copy may be better aligned.

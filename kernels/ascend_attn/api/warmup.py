@@ -75,7 +75,7 @@ def _other_lengths(given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         # With one query it is a key mask, and with one key a query mask.
         sizes += [(2, 1), (MOST_QUERIES + 1, 1), *((1, len_k) for len_k in (1, *lengths))]
     # A window cuts off the first keys, which can undo the alignment of K, of V and of the mask.
-    cuts = (0,) if _window(given, 1)[0] is None else (0, 1, 2, 4, 8)
+    cuts = range(1 if _window(given, 1)[0] is None else 9)
     for (len_q, len_k), cut in itertools.product(sizes, cuts):
         call = given | {
             name: _resized(given[name], axis, cut + len_k).narrow(axis, cut, len_k) for name in "kv"

@@ -110,7 +110,7 @@ def test_views_with_dense_rows_are_not_copied(op, dim):
         for x in args
         if isinstance(x, torch.Tensor) and x.untyped_storage().data_ptr() in storages
     }
-    assert readers == {"new_empty"}
+    assert recorder.calls and readers <= {"new_empty"}  # A GPU allocates with no op.
 
 
 @both_ops

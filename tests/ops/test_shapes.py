@@ -110,7 +110,8 @@ def test_views_with_dense_rows_are_not_copied(op, dim):
         for x in args
         if isinstance(x, torch.Tensor) and x.untyped_storage().data_ptr() in storages
     }
-    assert recorder.calls and readers <= {"new_empty"}  # A GPU allocates with no op.
+    allocates_directly = DEVICE.type == "cuda" and op == "flash_attention"
+    assert readers == (set() if allocates_directly else {"new_empty"})
 
 
 @both_ops

@@ -22,14 +22,12 @@ from ascend_attn.config import lookup
 from ascend_attn.config.shapes import ShapeClass
 from ascend_attn.devices import gate
 from ascend_attn.devices.ascend import ascend_target
-from ascend_attn.devices.releases import OLDEST
 from ascend_attn.launchers.plan import ConfigWarning
 from ascend_attn.tools import workloads
 from ascend_attn.tools.cli.common import positive, table
 from ascend_attn.tools.toolchain.install import find_compiler
 from ascend_attn.tools.toolchain.parts import DEFAULT_PART, PARTS
 from ascend_attn.tools.toolchain.standin import Launch, Source, StandInNpu
-from ascend_attn.tools.workloads.serving import Cached
 
 RESULTS = ("right", "stepped down", "failed")
 CPU = torch.device("cpu")
@@ -97,28 +95,28 @@ def judge(call: Drawn, fresh: bool) -> Verdict:
     return Verdict(result, "; ".join(notes), npu.scheduled_loads > loads)
 
 
-def _small_call(shape: ShapeClass, compiler: str, part: str) -> Iterator[Drawn]:
+def _small_call(shape: ShapeClass, compiler: str, part: str) -> Drawn:
     workload = workloads.suites()[shape.op].workload(shape).small()
-    if not (find_compiler(compiler).release == OLDEST and isinstance(workload, Cached)):
-        yield Drawn(shape.op, workload, part, compiler, workload.family)
+    return Drawn(shape.op, workload, part, compiler, workload.family)
 
 
 def shipped_calls(compiler: str, part: str = DEFAULT_PART) -> Iterator[Drawn]:
     """For each config that this compiler gets, a call of the heaviest class that it serves."""
-    target = ascend_target(part, 20, 40, find_compiler(compiler, part).release)
-    for suite in workloads.suites_of(PARTS[part].generation):
+    release = find_compiler(compiler, part).release
+    target = ascend_target(part, 20, 40, release)
+    for suite in workloads.suites_of(PARTS[part].generation, release):
         last = {
             next((e for e in lookup.shipped().entries if e.matches(target, shape)), None): shape
             for shape in suite.tunable.shapes()
         }
         for shape in last.values():
-            yield from _small_call(shape, compiler, part)
+            yield _small_call(shape, compiler, part)
 
 
 def main_calls(compiler: str, part: str = DEFAULT_PART) -> Iterator[Drawn]:
     """For each op, a call of the class that `check` times last."""
-    for suite in workloads.suites_of(PARTS[part].generation):
-        yield from _small_call(suite.main_shapes()[-1], compiler, part)
+    for suite in workloads.suites_of(PARTS[part].generation, find_compiler(compiler).release):
+        yield _small_call(suite.main_shapes()[-1], compiler, part)
 
 
 def main() -> int:

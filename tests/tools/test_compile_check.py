@@ -169,6 +169,16 @@ def test_the_command_takes_every_checked_part_and_only_the_dtypes_that_it_is_giv
     assert {(row["target"], row["dtype"]) for row in rows} == {(x, "fp16") for x in CHECKED_PARTS}
 
 
+def test_the_command_leaves_out_the_ops_that_the_oldest_compiler_cannot_serve(capsys):
+    flags = "--target Ascend910B3 --compiler 1.0.0 --dtype bf16 --json --op"
+    command = "compile-check", *flags.split()
+    unserved = "paged_attention", "gather_keys", "mla_attention_scheduled"
+    assert cli.main([*command, *unserved]) == 2
+    assert "compiler 1.0 serves none of these ops" in capsys.readouterr().err
+    assert cli.main([*command, *unserved, "add_stand_ins"]) == 0
+    assert {row["op"] for row in json.loads(capsys.readouterr().out)} == {"add_stand_ins"}
+
+
 def test_the_command_prints_json(tmp_path, capsys):
     flags = "--target", "Ascend910B3", "--json"
     assert check_file(tmp_path / "good.json", Config(128, 256), *flags) == 0

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ascend_attn.config import lookup, store
 from ascend_attn.config.shapes import DTYPES
+from ascend_attn.devices.releases import OLDEST
 from ascend_attn.tools import workloads
 from ascend_attn.tools.cli.common import UsageError, add_compiler, progress, table
 from ascend_attn.tools.toolchain import check
@@ -65,7 +66,10 @@ def run(arguments: argparse.Namespace) -> int:
     launches, refused = [], []
     for part in parts:
         npu = StandInNpu(part, compiler=compiler.release)
-        own = [suite for suite in suites if suite in workloads.suites_of(part.generation)]
+        served = workloads.suites_of(part.generation, compiler.release)
+        own = [suite for suite in suites if suite in served]
+        if not own and compiler.release == OLDEST:
+            raise UsageError(f"compiler {OLDEST} serves none of these ops; give a later --compiler")
         if not own:
             raise UsageError(f"the {part.name} has no hand-scheduled kernels")
         shapes = [

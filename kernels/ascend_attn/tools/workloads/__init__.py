@@ -6,7 +6,7 @@ import pkgutil
 
 from ascend_attn.config.shapes import ShapeClass
 from ascend_attn.devices.chips import A2, Generation
-from ascend_attn.devices.releases import OLDEST
+from ascend_attn.devices.releases import NEWEST, OLDEST
 from ascend_attn.tools.workloads.base import Floor, Suite, family
 
 
@@ -19,9 +19,12 @@ def suites() -> dict[str, Suite]:
     return {s.tunable.name: s for module in modules for s in getattr(module, "SUITES", ())}
 
 
-def suites_of(chip: Generation) -> list[Suite]:
-    """Those whose kernels these parts can run."""
-    return [x for op, x in suites().items() if chip.schedules or family(op) != "scheduled"]
+def suites_of(chip: Generation, release: str = NEWEST) -> list[Suite]:
+    """Those whose kernels these parts can run, with this release of the compiler."""
+    portable = [x for op, x in suites().items() if family(op) != "scheduled"]
+    if release == OLDEST:
+        return [x for x in portable if not x.reads_cache]
+    return list(suites().values()) if chip.schedules else portable
 
 
 def floor(shape: ShapeClass, release: str, chip: Generation = A2) -> Floor:

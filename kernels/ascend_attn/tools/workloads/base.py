@@ -92,6 +92,8 @@ class Suite(ABC):
 
     has_dot = True
     """Whether its kernels run on the cube cores."""
+    reads_cache = False
+    """Whether its calls attend over a KV cache, which the oldest compiler cannot serve."""
 
     def __init__(self, tunable: Tunable) -> None:
         self.tunable = tunable

@@ -69,6 +69,7 @@ class LatentTopK(TopK):
 
 class GatherSuite(Suite):
     has_dot = False
+    reads_cache = True
 
     def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
         return TopK(MLA.name, shape.dtype, size or Size(32, 16, 1, 1, 16384, shape.head_dim))

@@ -161,6 +161,8 @@ class Cached(Workload):
 
 
 class CachedSuite(Suite):
+    reads_cache = True
+
     def _call(self, shape: ShapeClass, len_q: int, page: int, *features: str) -> Cached:
         heads = 4 if shape.op != MLA.name else 16 // len_q if shape.length == "short" else 128
         size = Size(2, heads, 1, len_q, 600, shape.head_dim)

@@ -330,6 +330,26 @@ def test_check_runs_on_the_emulator(tmp_path, monkeypatch):
     assert "## Speed" not in text
 
 
+@pytest.mark.parametrize(("release", "left_out"), [("1.0.0", True), ("1.1.0", False)])
+def test_check_names_the_ops_that_the_oldest_compiler_lacks_and_does_not_fail_them(
+    tmp_path, monkeypatch, release, left_out
+):
+    cases = {
+        "softmax": Rows("softmax", "bf16", 70, 100),
+        "paged_attention": Cached("paged_attention", "bf16", Size(*[1] * 5, 64)),
+    }
+    suites = {op: workloads.suites()[op] for op in cases}
+    monkeypatch.setattr(workloads, "suites", lambda: suites)
+    for op, case in cases.items():
+        monkeypatch.setattr(suites[op], "cases", lambda case=case: [case])
+    report = tmp_path / "report"
+    assert cli.main(["check", "--emulate", "--compiler", release, "--output", str(report)]) == 0
+    text = report.read_text()
+    assert re.search(r"70x100 softmax *\| ok", text)
+    assert ("later CANN than 8.5, and are not tried: paged_attention\n" in text) == left_out
+    assert bool(re.search(r"page=128 *\| ok", text)) != left_out
+
+
 def test_demo_on_the_emulator_gives_the_errors_of_the_interpreter(capsys):
     def errors(*flags):
         assert cli.main(["demo", "builtin", "--tokens", "64", "--layers", "1", *flags]) == 0

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TextIO
 from ascend_attn import devices
 from ascend_attn.config import lookup
 from ascend_attn.devices import gate
+from ascend_attn.devices.chips import A2
 from ascend_attn.devices.interpreter import InterpreterWarning
+from ascend_attn.devices.releases import OLDEST, RELEASES
 from ascend_attn.tools import workloads
 from ascend_attn.tools.cli.common import Emulation, processes, progress, running, table, timeout
 from ascend_attn.tools.isolation import Outcome, Workers
@@ -27,7 +29,8 @@ _SPEED_COLUMNS = ["call", "result", "ms", "peer", "peer ms", "speed-up"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--op", nargs="+", choices=workloads.suites(), metavar="OP", help="only these ops")
+    ops = workloads.suites()
+    add("--op", nargs="+", default=[], choices=ops, metavar="OP", help="only these ops")
     add("--output", type=Path, default=Path("ascend-attn-report.md"), help="default: %(default)s")
     add(
         "--timeout",
@@ -46,6 +49,11 @@ def _describe() -> tuple[str, str]:
 
 def _stack() -> gate.Stack | None:
     return devices.of(devices.best()).stack()
+
+
+def _compiler(emulation: Emulation | None) -> str | None:
+    with running(emulation) as device:
+        return devices.of(device).target.compiler
 
 
 class _Tested(NamedTuple):
@@ -133,6 +141,17 @@ class _Check:
         self.section("Machine", f"```\n{machine}\n```")
         print(machine, flush=True)
 
+    def served(self) -> list[Suite]:
+        """Every op, but for those that this stack is known not to have. The report names them."""
+        if self._workers.call(_compiler, self._emulation).value != OLDEST:
+            return list(workloads.suites().values())
+        served = workloads.suites_of(A2, OLDEST)
+        others = ", ".join(op for op, suite in workloads.suites().items() if suite not in served)
+        note = f"These ops need a later CANN than {RELEASES[OLDEST].cann}, and are not tried"
+        self.section("Left out", f"{note}: {others}")
+        print(f"{note}: {others}", flush=True)
+        return served
+
     def cases(self, suite: Suite) -> None:
         rows = list(itertools.starmap(_case_row, self._workers.map(self._test, suite.cases())))
         self._table(suite.tunable.name, _CASE_COLUMNS, rows)
@@ -211,16 +230,16 @@ class _Check:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    suites = [workloads.suites()[op] for op in dict.fromkeys(arguments.op or workloads.suites())]
     emulation = Emulation.asked(arguments)
-    gated = [] if emulation else [x for x in suites if family(x.tunable.name) == "scheduled"]
-    ungated = [suite for suite in suites if suite not in gated]
     with (
         arguments.output.open("w", encoding="utf-8") as report,
         Workers(arguments.jobs, arguments.timeout) as workers,
     ):
         check = _Check(workers, report, emulation)
         check.machine()
+        suites = [workloads.suites()[op] for op in dict.fromkeys(arguments.op)] or check.served()
+        gated = [] if emulation else [x for x in suites if family(x.tunable.name) == "scheduled"]
+        ungated = [suite for suite in suites if suite not in gated]
         for suite in ungated:
             check.cases(suite)
         if ungated and not emulation:

@@ -6,7 +6,6 @@ import torch
 from ascend_attn.devices import gate
 from ascend_attn.testing import emulate
 from ascend_attn.tools import workloads
-from ascend_attn.tools.workloads.serving import Cached
 
 pytestmark = [pytest.mark.ascend, pytest.mark.emulated]
 CASES = [case for suite in workloads.suites().values() for case in suite.cases()]
@@ -14,8 +13,8 @@ CASES = [case for suite in workloads.suites().values() for case in suite.cases()
 SAMPLE = [
     case
     for suite in workloads.suites().values()
+    if not suite.reads_cache
     for case in [*suite.cases()][::4]
-    if not isinstance(case, Cached)
 ]
 RUNS = [(release, case) for release in ("1.2.0", "1.1.0") for case in CASES]
 

@@ -41,6 +41,8 @@ def _call(dtype: str, length: str, batch: int, len_k: int, *features: str) -> De
 
 
 class DecodeSuite(Suite):
+    reads_cache = True
+
     def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
         typical = Size(32, 32, 8, 1 if shape.length == "short" else 4, 4096, 128)
         return Decode(PAGED.name, shape.dtype, size or typical)

@@ -87,6 +87,8 @@ _HEADS = {"tiny": 16, "short": 32, "medium": 64, "long": 128}
 
 
 class LatentSuite(Suite):
+    reads_cache = True
+
     def workload(self, shape: ShapeClass, size: Size | None = None) -> Workload:
         size = size or Size(32, _HEADS[shape.length], 1, 1, 4096, shape.head_dim)
         return Latent(MLA.name, shape.dtype, size)
